@@ -1,0 +1,116 @@
+"""gradwatch: a flight recorder for gradients.
+
+Names load on first use, so reading a run never imports TensorFlow, and training never imports the
+charts.
+"""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
+
+from gradwatch._explain import explain
+from gradwatch._lazy import load_training as _load_training
+from gradwatch.chain.problems import GradWatchWarning, NonFiniteGradientError
+from gradwatch.chain.processors import (
+    AverageNormClip,
+    CheckGradient,
+    FilterGradientVariables,
+    FilterNoneGrad,
+    GlobalNormClip,
+    GradientProcessor,
+    MapGradient,
+    NormClip,
+    PrintGradient,
+    ScaleGradient,
+    ScaleUpdate,
+    SummaryGradient,
+    ValueClip,
+    WeightDecay,
+)
+
+if _TYPE_CHECKING:
+    from gradwatch.checks import Finding, diagnose
+    from gradwatch.runs import Run, find_runs, open_run
+    from gradwatch.training.attaching import (
+        AccumGradOptimizer,
+        PostProcessOptimizer,
+        VariableAssignmentOptimizer,
+        apply_grad_processors,
+        detach,
+    )
+    from gradwatch.training.callback import GradWatch
+    from gradwatch.training.config import create_optimizer
+    from gradwatch.training.standalone import compute_mean_abs_norm
+    from gradwatch.training.watcher import watch
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AccumGradOptimizer",
+    "AverageNormClip",
+    "CheckGradient",
+    "FilterGradientVariables",
+    "FilterNoneGrad",
+    "Finding",
+    "GlobalNormClip",
+    "GradWatch",
+    "GradWatchWarning",
+    "GradientProcessor",
+    "MapGradient",
+    "NonFiniteGradientError",
+    "NormClip",
+    "PostProcessOptimizer",
+    "PrintGradient",
+    "Run",
+    "ScaleGradient",
+    "ScaleUpdate",
+    "SummaryGradient",
+    "ValueClip",
+    "VariableAssignmentOptimizer",
+    "WeightDecay",
+    "apply_grad_processors",
+    "compute_mean_abs_norm",
+    "create_optimizer",
+    "detach",
+    "diagnose",
+    "explain",
+    "find_runs",
+    "open_run",
+    "watch",
+]
+
+_READING = {
+    "Finding": "checks",
+    "diagnose": "checks",
+    "Run": "runs",
+    "find_runs": "runs",
+    "open_run": "runs",
+}
+_TRAINING = {
+    "AccumGradOptimizer": "attaching",
+    "PostProcessOptimizer": "attaching",
+    "VariableAssignmentOptimizer": "attaching",
+    "apply_grad_processors": "attaching",
+    "detach": "attaching",
+    "GradWatch": "callback",
+    "create_optimizer": "config",
+    "compute_mean_abs_norm": "standalone",
+    "watch": "watcher",
+}
+
+
+def __getattr__(name: str) -> _Any:
+    if name in _READING:
+        return getattr(_import_module(f"gradwatch.{_READING[name]}"), name)
+    if name in _TRAINING:
+        return getattr(_load_training(_TRAINING[name], f"gradwatch.{name}"), name)
+    raise AttributeError(f"module 'gradwatch' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*__all__, "__version__"])
+
+
+GradientProcessor._run_alone = lambda processor, pairs: _load_training(
+    "standalone", f"{type(processor).__name__}.process"
+).process(processor, pairs)

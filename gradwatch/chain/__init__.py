@@ -1,0 +1,1 @@
+"""What the user asked for: processors, patterns and the plan of who hits whom."""

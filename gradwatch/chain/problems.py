@@ -1,0 +1,49 @@
+"""The warning and the error that users can catch."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from types import FrameType
+
+_FRAMEWORKS = {"gradwatch", "keras", "tf_keras", "tensorflow", "contextlib"}
+
+
+class GradWatchWarning(UserWarning):
+    """Something is probably not what you meant, but training can go on."""
+
+
+class NonFiniteGradientError(FloatingPointError):
+    """`CheckGradient` met NaN or Inf, and kept it out of the weights.
+
+    `step` is where that began, and `variables` are those that failed there. `epoch` and `batch`
+    count from 0, and are known under `fit`.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        step: int = -1,
+        variables: Sequence[str] = (),
+        epoch: int | None = None,
+        batch: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.step = step
+        self.variables = list(variables)
+        self.epoch = epoch
+        self.batch = batch
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the user's own line however deep in a framework we are."""
+    level = 1
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _FRAMEWORKS:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, GradWatchWarning, stacklevel=level)
+
+
+def listing(names: Sequence[str], limit: int = 3) -> str:
+    """`'a', 'b', 'c' and 9 more`."""
+    shown = ", ".join(repr(name) for name in names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

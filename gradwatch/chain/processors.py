@@ -1,0 +1,167 @@
+"""Processors as plain declarations. `gradwatch.training.stages` carries them out."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar
+
+from gradwatch.chain import arguments
+from gradwatch.chain.arguments import Multipliers
+from gradwatch.chain.patterns import check_pattern
+
+GradsAndVars = list[tuple[Any, Any]]
+
+
+class GradientProcessor:
+    """The base of all processors. For one of your own, override `_process`."""
+
+    # The package's facade fills this in, so that declaring a chain needs no TensorFlow.
+    _run_alone: ClassVar[Callable[["GradientProcessor", GradsAndVars], GradsAndVars]]
+
+    def process(self, grads_and_vars: Iterable[tuple[Any, Any]]) -> GradsAndVars:
+        """Apply this processor to `(gradient, variable)` pairs, with no optimizer."""
+        return GradientProcessor._run_alone(self, list(grads_and_vars))
+
+    def _process(self, grads_and_vars: GradsAndVars) -> GradsAndVars:
+        """Return the new pairs. A variable that is left out is dropped from the update."""
+        raise NotImplementedError(
+            f"{type(self).__name__} must define _process(self, grads_and_vars), "
+            "and return the new list of (gradient, variable) pairs."
+        )
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{k}={v!r}" for k, v in vars(self).items() if not k.startswith("_"))
+        return f"{type(self).__name__}({settings})"
+
+
+class ScaleGradient(GradientProcessor):
+    """Multiply gradients by the factor of the first row that matches. 0 drops the variable."""
+
+    def __init__(self, multipliers: Multipliers, verbose: bool = True) -> None:
+        self.multipliers = arguments.multiplier_table(multipliers, "ScaleGradient")
+        self.verbose = verbose
+
+
+class ScaleUpdate(GradientProcessor):
+    """Multiply the step that the optimizer takes: a learning rate multiplier, even under Adam."""
+
+    def __init__(self, multipliers: Multipliers) -> None:
+        self.multipliers = arguments.multiplier_table(multipliers, "ScaleUpdate")
+
+
+class GlobalNormClip(GradientProcessor):
+    """Rescale the matches when the norm over `norm_over` (by default, over them) is too large."""
+
+    def __init__(self, global_norm: float, regex: str = ".*", norm_over: str | None = None) -> None:
+        self.global_norm = arguments.positive(global_norm, "GlobalNormClip's global_norm")
+        self.regex = check_pattern(regex, "GlobalNormClip")
+        self.norm_over = None if norm_over is None else check_pattern(norm_over, "GlobalNormClip")
+
+
+class NormClip(GradientProcessor):
+    """Bound each matching gradient's L2 norm."""
+
+    def __init__(self, norm: float, regex: str = ".*") -> None:
+        self.norm = arguments.positive(norm, "NormClip's norm")
+        self.regex = check_pattern(regex, "NormClip")
+
+
+class AverageNormClip(GradientProcessor):
+    """Bound each matching gradient's L2 norm divided by its number of elements."""
+
+    def __init__(self, norm: float, regex: str = ".*") -> None:
+        self.norm = arguments.positive(norm, "AverageNormClip's norm")
+        self.regex = check_pattern(regex, "AverageNormClip")
+
+
+class ValueClip(GradientProcessor):
+    """Bound each element of the matching gradients."""
+
+    def __init__(self, low: float, high: float, regex: str = ".*") -> None:
+        self.low = arguments.number(low, "ValueClip's low", allow_infinite=True)
+        self.high = arguments.number(high, "ValueClip's high", allow_infinite=True)
+        if self.low > self.high:
+            raise ValueError(f"ValueClip's low ({low}) is above its high ({high}): swap them.")
+        self.regex = check_pattern(regex, "ValueClip")
+
+
+class MapGradient(GradientProcessor):
+    """Replace each match by `func(grad)` or `func(grad, var)`. `None` drops the variable."""
+
+    def __init__(
+        self, func: Callable[..., Any], regex: str = ".*", name: str | None = None
+    ) -> None:
+        self.func = arguments.function(func, "MapGradient's func")
+        self.regex = check_pattern(regex, "MapGradient")
+        self.name = name
+
+
+class FilterGradientVariables(GradientProcessor):
+    """Keep the matches, and drop every other variable from the update."""
+
+    def __init__(self, regex: str, verbose: bool = True) -> None:
+        self.regex = check_pattern(regex, "FilterGradientVariables")
+        self.verbose = verbose
+
+
+class FilterNoneGrad(GradientProcessor):
+    """Drop the variables whose gradient is `None`."""
+
+    def __init__(self, verbose: bool = True) -> None:
+        self.verbose = verbose
+
+
+class WeightDecay(GradientProcessor):
+    """Add `rate * weight` to the matching gradients, as an L2 term in the loss would."""
+
+    def __init__(self, rate: float, regex: str = ".*") -> None:
+        self.rate = arguments.number(rate, "WeightDecay's rate")
+        if self.rate < 0:
+            raise ValueError(f"WeightDecay's rate must not be negative, but got {rate!r}.")
+        self.regex = check_pattern(regex, "WeightDecay")
+
+
+class CheckGradient(GradientProcessor):
+    """Keep a non-finite gradient out of the weights and the optimizer's state.
+
+    `"raise"` holds that update and all later ones until `NonFiniteGradientError` is raised.
+    `"skip"` drops that update, and raises after `max_consecutive` in a row.
+    """
+
+    def __init__(self, action: str = "raise", *, max_consecutive: int = 20) -> None:
+        self.action = arguments.one_of(action, ("raise", "skip"), "CheckGradient's action")
+        self.max_consecutive = arguments.whole(max_consecutive, "CheckGradient's max_consecutive")
+
+
+class SummaryGradient(GradientProcessor):
+    """A tap at this place in the chain. Every `every` steps it also writes TensorBoard's tags."""
+
+    def __init__(self, regex: str = ".*", *, name: str | None = None, every: int = 100) -> None:
+        self.regex = check_pattern(regex, "SummaryGradient")
+        if name is not None and (not isinstance(name, str) or name in ("", "raw", "applied")):
+            raise ValueError(
+                f"SummaryGradient cannot be named {name!r}: 'raw' and 'applied' are always "
+                "recorded. Choose other text, such as 'after_clip'."
+            )
+        self.name = name
+        self.every = arguments.whole(every, "SummaryGradient's every")
+
+
+class PrintGradient(GradientProcessor):
+    """Print each step's norm and RMS of the matching gradients, from the host."""
+
+    def __init__(self, regex: str = ".*") -> None:
+        self.regex = check_pattern(regex, "PrintGradient")
+
+
+def check_processors(processors: Any) -> tuple[GradientProcessor, ...]:
+    """A list of processors, or a lone one, as a tuple."""
+    many = isinstance(processors, Iterable) and not isinstance(processors, str)
+    chain = tuple(processors) if many else (processors,)
+    for item in chain:
+        if isinstance(item, type) and issubclass(item, GradientProcessor):
+            raise TypeError(f"{item.__name__} is a class: write {item.__name__}(...) in the chain.")
+        if not isinstance(item, GradientProcessor):
+            fix = " Wrap a function in MapGradient(func)." if callable(item) else ""
+            raise TypeError(
+                f"A chain is a list of processors such as GlobalNormClip(5), not {item!r}.{fix}"
+            )
+    return chain

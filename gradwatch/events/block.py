@@ -1,0 +1,100 @@
+"""A block: everything recorded for a stretch of steps, as arrays with named columns."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Records = NDArray[Any]
+
+# In place of a norm: the variable had no gradient here. A norm is NaN or Inf only if an element was.
+ABSENT = -1.0
+# In place of an epoch or a batch outside `fit`.
+UNKNOWN = -1
+HISTOGRAM_BINS = 32
+HISTOGRAM_SAMPLE = 4096
+
+
+class Outcome(enum.IntEnum):
+    APPLIED = 0
+    ACCUMULATED = 1
+    SKIPPED = 2
+    OVERFLOW = 3
+
+
+# One for each step. A float that was not measured is NaN, and the flags tell that from a true NaN.
+STEP = np.dtype(
+    [
+        ("step", "<i8"),
+        ("wall_time", "<f8"),
+        ("iterations", "<i8"),  # the optimizer's own counter, after the step
+        ("epoch", "<i4"),
+        ("batch", "<i4"),
+        ("outcome", "u1"),
+        ("finite", "?"),  # of the raw gradients
+        ("detail", "?"),
+        ("has_loss", "?"),
+        ("loss", "<f8"),
+        ("learning_rate", "<f8"),
+        ("loss_scale", "<f8"),
+        ("global_norm", "<f8"),
+        ("applied_norm", "<f8"),  # ABSENT on a step that only accumulated
+        ("mean_abs_grad", "<f8"),
+        ("mean_abs_weight", "<f8"),
+    ]
+)
+
+# One for each detail step and variable, at each tap. It means nothing where the norm is ABSENT.
+GRADIENT_DETAIL = np.dtype(
+    [
+        ("mean_abs", "<f8"),
+        ("max_abs", "<f8"),
+        ("zero_fraction", "<f8"),
+        ("nan_count", "<i8"),
+        ("inf_count", "<i8"),
+        ("top_exponent", "<i2"),
+        ("histogram", "<u2", (HISTOGRAM_BINS,)),
+    ]
+)
+
+# One for each detail step and variable. The weight is that before the update. A value is ABSENT
+# where it was not measured.
+WEIGHT_DETAIL = np.dtype(
+    [("weight_norm", "<f8"), ("weight_mean_abs", "<f8"), ("update_norm", "<f8")]
+)
+
+
+@dataclass(frozen=True)
+class Block:
+    manifest_id: int
+    steps: Records  # STEP [steps]
+    norms: Sequence[Floats]  # for each position in the chain: [steps, variables]
+    gradient_details: Mapping[int, Records]  # by a tap's position: [detail steps, variables]
+    weight_details: Records  # [detail steps, variables]
+
+
+def histogram_edges(top_exponent: NDArray[Any]) -> Floats:
+    """The edges of the magnitude bins, along a new last axis.
+
+    The first bin holds exact zeros, and the second all that is too small for the others. Each of
+    those spans a factor of two, up to `2 ** top_exponent`. Non-finite elements are in none.
+    """
+    exponents = top_exponent[..., None].astype(np.int32) + np.arange(-HISTOGRAM_BINS, 1)
+    with np.errstate(over="ignore"):
+        edges: Floats = np.ldexp(1.0, exponents)
+    edges[..., :2] = 0
+    return edges
+
+
+def global_norm(norms: Floats) -> Floats:
+    """The norm over the last axis, without overflow. ABSENT where no variable has a gradient."""
+    present = np.where(norms == ABSENT, 0.0, norms)
+    largest = present.max(axis=-1, initial=0.0)
+    unit = np.where(np.isfinite(largest) & (largest > 0), largest, 1.0)
+    with np.errstate(over="ignore"):
+        total = unit * np.sqrt(np.square(present / unit[..., None]).sum(axis=-1))
+    return np.where((norms == ABSENT).all(axis=-1), ABSENT, total)

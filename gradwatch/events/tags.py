@@ -1,0 +1,19 @@
+"""The tags that gradwatch writes."""
+
+PLUGIN = "gradwatch"
+
+# Packed records, which stock TensorBoard passes over.
+MANIFEST = "gradwatch/manifest"
+BLOCK = "gradwatch/block"
+AUDIT = "gradwatch/audit"
+
+# Plain scalars that repeat what the blocks hold, for stock TensorBoard to draw.
+GLOBAL_NORM = "gradwatch/global_norm"
+NON_FINITE = "gradwatch/non_finite_variables"
+MEAN_ABS_GRAD = "gradwatch/mean_abs_grad"
+MEAN_ABS_WEIGHT = "gradwatch/mean_abs_weight"
+
+
+def summary_prefix(ordinal: int) -> str:
+    """What the tags of a chain's first, second, ... `SummaryGradient` start with, from 0."""
+    return "SummaryGradient" if ordinal == 0 else f"SummaryGradient_{ordinal + 1}"

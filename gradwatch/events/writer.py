@@ -1,0 +1,177 @@
+"""Writes one attempt's event file."""
+
+import itertools
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
+
+from gradwatch.events import tags
+from gradwatch.events.block import Block, Records
+from gradwatch.events.framing import frame
+from gradwatch.events.manifest import Audit, Manifest, encode_document
+from gradwatch.events.packing import pack_block
+
+# Bounds what one bad byte can cost, and what a reader holds at once.
+MAX_BLOCK_CELLS = 1 << 16
+MAX_BLOCK_STEPS = 256
+_MANIFEST_INTERVAL = 1 << 20
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Signed values as stock TensorBoard draws them. `counts` lie evenly from `low` to `high`."""
+
+    low: float
+    high: float
+    size: int
+    total: float
+    sum_squares: float
+    counts: Sequence[float]
+
+
+class EventWriter:
+    """Gathers records until `flush` appends them. One thread at a time may use it.
+
+    The file is new, and is open only while flushing, so a writer that is dropped leaks nothing.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.path = _create_file(folder)
+        self._pending: list[bytes] = []
+        self._size = 0
+        self._manifest: Manifest | None = None
+        self._until_manifest = 0
+        self._add(event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+    def add_manifest(self, manifest: Manifest) -> None:
+        """Start the blocks that `manifest` describes. It is repeated after the first of them."""
+        self._manifest = manifest
+        self.repeat_manifest()
+        self._until_manifest = 0
+
+    def repeat_manifest(self) -> None:
+        """Write the manifest again, so that damage to one copy does not cost the run."""
+        if self._manifest:
+            self._add_packed(tags.MANIFEST, encode_document(self._manifest), 0)
+            self._until_manifest = _MANIFEST_INTERVAL
+
+    def add_block(self, block: Block) -> None:
+        """Add `block`, in parts if it is large, and the plain scalars that go with it."""
+        for part in _split(block):
+            self._add_packed(tags.BLOCK, pack_block(part), int(part.steps["step"][-1]))
+            self._add_plain_scalars(part)
+            if self._until_manifest <= 0:
+                self.repeat_manifest()
+
+    def add_audit(self, audit: Audit) -> None:
+        self._add_packed(tags.AUDIT, encode_document(audit), audit.step)
+
+    def add_scalars(self, step: int, wall_time: float, values: Mapping[str, float]) -> None:
+        event = event_pb2.Event(step=step, wall_time=wall_time)
+        for tag, value in values.items():
+            # Beyond float32, a simple value would turn into Inf, which reads as a failure.
+            if 3.4e38 < abs(value) < np.inf:
+                entry = event.summary.value.add(tag=tag)
+                entry.metadata.plugin_data.plugin_name = "scalars"
+                entry.tensor.dtype = types_pb2.DT_DOUBLE
+                entry.tensor.double_val.append(value)
+            else:
+                event.summary.value.add(tag=tag, simple_value=value)
+        self._add(event)
+
+    def add_histograms(self, step: int, wall_time: float, values: Mapping[str, Histogram]) -> None:
+        event = event_pb2.Event(step=step, wall_time=wall_time)
+        for tag, histogram in values.items():
+            limits = np.linspace(histogram.low, histogram.high, len(histogram.counts) + 1)[1:]
+            proto = summary_pb2.HistogramProto(
+                min=histogram.low,
+                max=histogram.high,
+                num=histogram.size,
+                sum=histogram.total,
+                sum_squares=histogram.sum_squares,
+                bucket_limit=limits.tolist(),
+                bucket=histogram.counts,
+            )
+            event.summary.value.add(tag=tag, histo=proto)
+        self._add(event)
+
+    def flush(self) -> None:
+        """Hand the records to the operating system, so that they outlive this process.
+
+        On `OSError` they are lost, the file keeps only whole records, and writing can go on.
+        """
+        data, self._pending = b"".join(self._pending), []
+        if not data:
+            return
+        with self.path.open("r+b", buffering=0) as file:
+            try:
+                file.seek(self._size)
+                written = 0
+                while written < len(data):
+                    written += file.write(data[written:])
+            except OSError:
+                self._until_manifest = 0
+                file.truncate(self._size)
+                raise
+        self._size += len(data)
+
+    def _add_plain_scalars(self, block: Block) -> None:
+        failed = (~np.isfinite(block.norms[0])).sum(axis=1).tolist()
+        columns = ["step", "wall_time", "detail", "global_norm", "mean_abs_grad", "mean_abs_weight"]
+        for row, count in zip(block.steps[columns].tolist(), failed, strict=True):
+            step, wall_time, detail, norm, mean_abs_grad, mean_abs_weight = row
+            values = {tags.GLOBAL_NORM: norm, tags.NON_FINITE: count}
+            if detail:
+                values |= {tags.MEAN_ABS_GRAD: mean_abs_grad, tags.MEAN_ABS_WEIGHT: mean_abs_weight}
+            self.add_scalars(step, wall_time, values)
+
+    def _add_packed(self, tag: str, payload: bytes, step: int) -> None:
+        event = event_pb2.Event(step=step, wall_time=time.time())
+        value = event.summary.value.add(tag=tag)
+        value.metadata.plugin_data.plugin_name = tags.PLUGIN
+        value.tensor.dtype = types_pb2.DT_UINT8
+        value.tensor.tensor_shape.dim.add(size=len(payload))
+        value.tensor.tensor_content = payload
+        self._add(event)
+
+    def _add(self, event: event_pb2.Event) -> None:
+        record = frame(event.SerializeToString())
+        self._pending.append(record)
+        self._until_manifest -= len(record)
+
+
+def _create_file(folder: Path) -> Path:
+    """A new file that sorts after the folder's others, even if their machine's clock was ahead."""
+    earlier = (re.match(r"events\.out\.tfevents\.(\d{10})\.", p.name) for p in folder.iterdir())
+    second = max([int(time.time()), *(int(match[1]) for match in earlier if match)])
+    for serial in itertools.count():
+        path = folder / f"events.out.tfevents.{second:010d}.gradwatch.{serial}"
+        try:
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
+        except FileExistsError:
+            continue
+        break
+    return path
+
+
+def _split(block: Block) -> Iterator[Block]:
+    steps, variables = block.norms[0].shape
+    length = min(MAX_BLOCK_STEPS, max(1, MAX_BLOCK_CELLS // max(1, variables)))
+    details_before: Records = np.concatenate([[0], np.cumsum(block.steps["detail"])])
+    for start in range(0, steps, length):
+        rows = slice(start, min(start + length, steps))
+        details = slice(details_before[rows.start], details_before[rows.stop])
+        yield Block(
+            block.manifest_id,
+            block.steps[rows],
+            [norms[rows] for norms in block.norms],
+            {position: table[details] for position, table in block.gradient_details.items()},
+            block.weight_details[details],
+        )

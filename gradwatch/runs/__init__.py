@@ -1,0 +1,1 @@
+"""`Run`, the one interface through which event files are read."""

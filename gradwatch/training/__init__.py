@@ -1,0 +1,1 @@
+"""The training side: the only code that imports TensorFlow or Keras."""
