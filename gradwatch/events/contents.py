@@ -1,0 +1,35 @@
+"""What a reader knows of one event file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from gradwatch.events.block import Records
+from gradwatch.events.damage import Damage
+from gradwatch.events.manifest import Audit, Manifest
+from gradwatch.events.unpacking import BlockKey
+
+
+@dataclass(frozen=True)
+class BlockEntry:
+    """Where a block lies. Only its steps are kept in memory."""
+
+    offset: int
+    size: int
+    key: BlockKey
+    steps: Records  # STEP
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A file as far as it has been read, in the order written. It never changes afterwards."""
+
+    # The wall time of the first record.
+    started: float = 0.0
+    tags: tuple[str, ...] = ()
+    scalars: tuple[Records, ...] = ()  # SCALAR
+    histograms: tuple[Records, ...] = ()  # HISTOGRAM
+    # The newest comes last.
+    manifests: Mapping[BlockKey, Manifest] = field(default_factory=dict)
+    blocks: tuple[BlockEntry, ...] = ()
+    audits: tuple[Audit, ...] = ()
+    damage: tuple[Damage, ...] = ()

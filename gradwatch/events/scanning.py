@@ -1,0 +1,164 @@
+"""Finds the intact records in a file, and finds its way again after damage."""
+
+import struct
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import google_crc32c
+import numpy as np
+
+from gradwatch.events.damage import CUT_SHORT
+from gradwatch.events.framing import HEAD, TAIL, checksum
+from gradwatch.events.limits import MAX_RECORD_BYTES
+
+# Gives `size` bytes from `offset`, or fewer at the end of the file.
+Read = Callable[[int, int], bytes]
+
+OVERHEAD = HEAD.size + TAIL.size
+_WINDOW = 4 << 20
+_SEARCH_WINDOW = 16 << 10
+
+
+class Batch(NamedTuple):
+    """Intact records that follow one another."""
+
+    offsets: list[int]
+    payloads: list[bytes]
+
+
+class Gap(NamedTuple):
+    offset: int
+    size: int
+    cause: str
+
+
+def scan(read: Read, start: int, end: int) -> Iterator[Batch | Gap]:
+    """Account for each byte from `start` to `end`, holding only a few megabytes at a time."""
+    scanner = _Scanner(read, start, end)
+    while start < end:
+        batch = scanner.batch_at(start)
+        if batch.payloads:
+            yield batch
+            start = batch.offsets[-1] + len(batch.payloads[-1]) + OVERHEAD
+        else:
+            cause = scanner.fault_at(start) or "the file changed while it was read"
+            resume = scanner.next_record(start + 1)
+            if cause == CUT_SHORT and resume < end:
+                cause = "a record is cut short"
+            yield Gap(start, resume - start, cause)
+            start = resume
+
+
+def starts_like_records(read: Read) -> bool:
+    return _length(read(0, HEAD.size)) is not None
+
+
+def payload_of(record: bytes) -> bytes | None:
+    """The payload of one whole record, or None if its checksum fails."""
+    payload = record[HEAD.size : -TAIL.size]
+    return payload if record[-TAIL.size :] == TAIL.pack(checksum(payload)) else None
+
+
+class _Scanner:
+    def __init__(self, read: Read, start: int, end: int) -> None:
+        self._read = read
+        self._end = end
+        self._window = b""
+        self._window_start = 0
+        # A file full of false starts, each claiming to be long, would take quadratic time.
+        self._patience = 16 * (end - start) + _WINDOW
+
+    def batch_at(self, offset: int) -> Batch:
+        """The records from `offset` up to the first fault, or to the end of the window."""
+        batch = Batch([], [])
+        length = _length(self._bytes(offset, HEAD.size))
+        if length is None or length > min(MAX_RECORD_BYTES, self._end - offset - OVERHEAD):
+            return batch
+        self._cover(offset, length + OVERHEAD)
+        data, base = self._window, self._window_start
+        at, size = offset - base, len(data)
+        # Most records share a few lengths, so that one look-up both reads and checks a head.
+        lengths: dict[bytes, int | None] = {}
+        while True:
+            first = at + HEAD.size
+            head = data[at:first]
+            length = lengths.get(head) or lengths.setdefault(head, _length(head))
+            if length is None or (last := first + length) + TAIL.size > size:
+                return batch
+            payload = data[first:last]
+            if TAIL.unpack_from(data, last)[0] != checksum(payload):
+                return batch
+            batch.offsets.append(base + at)
+            batch.payloads.append(payload)
+            at = last + TAIL.size
+
+    def fault_at(self, offset: int) -> str | None:
+        """Why there is no intact record at `offset`."""
+        head = self._bytes(offset, HEAD.size)
+        length = _length(head)
+        if length is None:
+            return CUT_SHORT if len(head) < HEAD.size else "a record's length fails its checksum"
+        if length > MAX_RECORD_BYTES:
+            return f"a record claims {length:,} bytes, and the limit is {MAX_RECORD_BYTES:,}"
+        if offset + length + OVERHEAD > self._end:
+            return CUT_SHORT
+        if payload_of(self._bytes(offset, length + OVERHEAD)) is None:
+            self._patience -= length
+            return "a record fails its checksum"
+        return None
+
+    def next_record(self, offset: int) -> int:
+        """Where the next intact record starts, or the end of the file."""
+        for start in range(offset, self._end, _SEARCH_WINDOW):
+            for head in _heads(self._bytes(start, _SEARCH_WINDOW + HEAD.size - 1)):
+                if self._patience < 0:
+                    return self._end
+                if self.fault_at(start + head) is None:
+                    return start + head
+        return self._end
+
+    def _bytes(self, offset: int, size: int) -> bytes:
+        self._cover(offset, size)
+        return self._window[offset - self._window_start : offset - self._window_start + size]
+
+    def _cover(self, offset: int, size: int) -> None:
+        stop = min(offset + size, self._end)
+        if offset < self._window_start or stop > self._window_start + len(self._window):
+            self._window = self._read(offset, min(max(size, _WINDOW), self._end - offset))
+            self._window_start = offset
+
+
+def _length(head: bytes) -> int | None:
+    if len(head) < HEAD.size:
+        return None
+    length, expected = HEAD.unpack(head)
+    return length if checksum(head[:8]) == expected else None
+
+
+def _crc_of_length(length: int) -> int:
+    return int(google_crc32c.value(struct.pack("<Q", length)))
+
+
+# A CRC is linear: that of a length is the XOR of what each of its bytes adds to that of zero.
+_CRC_OF_ZERO = _crc_of_length(0)
+_CRC_OF_BYTE = np.array(
+    [
+        [_crc_of_length(byte << 8 * place) ^ _CRC_OF_ZERO for byte in range(256)]
+        for place in range(4)
+    ],
+    np.uint32,
+)
+
+
+def _heads(data: bytes) -> list[int]:
+    """Each place in `data` that holds a length below 4 GiB and then its checksum."""
+    if len(data) < HEAD.size:
+        return []
+    words = np.ndarray((len(data) - 3,), "<u4", data, strides=(1,))
+    places = np.flatnonzero((words[4:-4] == 0) & (words[8:] != 0))
+    crc = np.full(len(places), _CRC_OF_ZERO, np.uint32)
+    for place, table in enumerate(_CRC_OF_BYTE):
+        crc ^= table[np.frombuffer(data, np.uint8)[places + place]]
+    masked = ((crc >> 15) | (crc << 17)) + np.uint32(0xA282EAD8)
+    found: list[int] = places[masked == words[places + 8]].tolist()
+    return found

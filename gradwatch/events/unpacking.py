@@ -1,0 +1,170 @@
+"""Reads a packed block, one section at a time and only as far as is asked."""
+
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwatch.events.block import (
+    ABSENT,
+    GRADIENT_DETAIL,
+    STEP,
+    WEIGHT_DETAIL,
+    Floats,
+    Outcome,
+    Records,
+)
+from gradwatch.events.damage import MalformedError
+from gradwatch.events.limits import MAX_CELLS_IN_BLOCK, MAX_STEPS_IN_BLOCK
+from gradwatch.events.sections import HEADER, SECTION, Kind
+
+_FACTOR = np.dtype([("factor", "<f8")])
+
+
+class BlockKey(NamedTuple):
+    """What a block and its manifest must agree on."""
+
+    manifest_id: int
+    variables: int
+    positions: int
+
+
+class PackedBlock:
+    """The inverse of `pack_block`. Any method raises `MalformedError` on nonsense."""
+
+    def __init__(self, data: bytes) -> None:
+        try:
+            manifest_id, steps, detail_steps, variables, positions = HEADER.unpack_from(data)
+            self._sections = dict(_sections(memoryview(data)))
+        except struct.error:
+            raise MalformedError("a block is cut short") from None
+        if steps > MAX_STEPS_IN_BLOCK or steps * variables > MAX_CELLS_IN_BLOCK:
+            raise MalformedError(
+                f"a block has {steps:,} steps of {variables:,} variables, and the limits are "
+                f"{MAX_STEPS_IN_BLOCK:,} steps and {MAX_CELLS_IN_BLOCK:,} values"
+            )
+        self.key = BlockKey(manifest_id, variables, positions)
+        self._shape = (steps, variables)
+        self._detail_shape = (detail_steps, variables)
+
+    def steps(self) -> Records:
+        """STEP [steps]."""
+        table = _inflate(self._section(Kind.STEPS, 0), STEP.itemsize, self._shape[0], STEP.itemsize)
+        steps = np.ascontiguousarray(table.T).view(STEP)[:, 0]
+        if np.count_nonzero(steps["detail"]) != self._detail_shape[0]:
+            raise MalformedError("a block miscounts its detail steps")
+        if not len(steps) or steps["outcome"].max() > max(Outcome):
+            raise MalformedError("a block has no steps, or an unknown outcome")
+        return steps
+
+    def norms(self) -> Iterator[Floats]:
+        """[steps, variables] at each position in turn. An unchanged one is the same array."""
+        norms = _plain(self._section(Kind.NORMS, 0), *self._shape)
+        yield norms
+        for position in range(1, self.key.positions):
+            norms = self._after_stage(norms, position)
+            yield norms
+
+    def gradient_details(self, position: int, fields: Sequence[str]) -> dict[str, Records]:
+        """[detail steps, variables] for each field, or nothing if `position` is not a tap's."""
+        if (alias := self._sections.get((Kind.SAME_DETAILS, position))) is not None:
+            position = int.from_bytes(alias, "little")
+        return self._details(Kind.GRADIENT_DETAILS, position, GRADIENT_DETAIL, fields)
+
+    def weight_details(self, fields: Sequence[str]) -> dict[str, Records]:
+        return self._details(Kind.WEIGHT_DETAILS, 0, WEIGHT_DETAIL, fields)
+
+    def _details(
+        self, kind: Kind, position: int, dtype: np.dtype[Any], fields: Sequence[str]
+    ) -> dict[str, Records]:
+        if not fields or (kind, position) not in self._sections:
+            return {}
+        return _fields(self._sections[kind, position], dtype, self._detail_shape, fields)
+
+    def _after_stage(self, before: Floats, position: int) -> Floats:
+        steps, variables = self._shape
+        if (data := self._sections.get((Kind.COLUMN_FACTORS, position))) is not None:
+            factors = _factors(data, variables)
+            after = _scaled(before, factors)
+            after[:, factors == 0] = ABSENT
+        elif (data := self._sections.get((Kind.ROW_FACTORS, position))) is not None:
+            changed, data = _mask(data, variables)
+            after = _scaled(before, _factors(data, steps)[:, None])
+            after[:, ~changed] = before[:, ~changed]
+        elif (data := self._sections.get((Kind.COLUMNS, position))) is not None:
+            changed, data = _mask(data, variables)
+            after = before.copy()
+            after[:, changed] = _plain(data, steps, int(changed.sum()))
+        else:
+            return before
+        return after
+
+    def _section(self, kind: Kind, position: int) -> memoryview:
+        if (kind, position) not in self._sections:
+            raise MalformedError(f"a block has no section of {kind.name.lower()}")
+        return self._sections[kind, position]
+
+
+def _sections(data: memoryview) -> Iterator[tuple[tuple[int, int], memoryview]]:
+    at = HEADER.size
+    while at < len(data):
+        kind, position, size = SECTION.unpack_from(data, at)
+        at += SECTION.size + size
+        if at > len(data):
+            raise MalformedError("a block is cut short")
+        yield (kind, position), data[at - size : at]
+
+
+def _plain(data: memoryview, rows: int, columns: int) -> Floats:
+    for dtype in (np.dtype("<f4"), np.dtype("<f8")):
+        if len(data) == rows * columns * dtype.itemsize:
+            with np.errstate(invalid="ignore"):
+                return np.frombuffer(data, dtype).reshape(rows, columns).astype(np.float64)
+    raise MalformedError("a block's norms have the wrong size")
+
+
+def _mask(data: memoryview, variables: int) -> tuple[Records, memoryview]:
+    size = -(-variables // 8)
+    bits = np.unpackbits(np.frombuffer(bytes(data[:size]).ljust(size, b"\0"), np.uint8))
+    return bits[:variables].astype(bool), data[size:]
+
+
+def _factors(data: memoryview, count: int) -> Floats:
+    return _fields(data, _FACTOR, (count,), ["factor"])["factor"]
+
+
+def _scaled(norms: Floats, factors: Floats) -> Floats:
+    with np.errstate(all="ignore"):
+        scaled = norms * factors
+    scaled[norms == ABSENT] = ABSENT
+    return scaled
+
+
+def _fields(
+    data: memoryview, dtype: np.dtype[Any], shape: tuple[int, ...], names: Sequence[str]
+) -> dict[str, Records]:
+    """Some fields of squeezed records. Those that lie after them are not even inflated."""
+    layout: Any = dtype.fields
+    spans = {name: (layout[name][1], layout[name][1] + dtype[name].itemsize) for name in names}
+    needed = max(stop for _, stop in spans.values())
+    planes = _inflate(data, dtype.itemsize, int(np.prod(shape)), needed)
+    return {
+        name: np.ascontiguousarray(planes[start:stop].T)
+        .view(dtype[name].base)
+        .reshape(shape + dtype[name].shape)
+        for name, (start, stop) in spans.items()
+    }
+
+
+def _inflate(data: memoryview, itemsize: int, count: int, planes: int) -> Records:
+    """[planes, count]: the first bytes of `count` records, then their second bytes, and so on."""
+    size = planes * count
+    try:
+        inflated = zlib.decompressobj().decompress(data, size + 1)
+    except zlib.error as error:
+        raise MalformedError(f"a block does not inflate: {error}") from None
+    if len(inflated) < size or len(inflated) > itemsize * count:
+        raise MalformedError("a block's section has the wrong size")
+    return np.frombuffer(inflated, np.uint8, size).reshape(planes, count)

@@ -1,0 +1,146 @@
+"""A stretch of gradwatch's own blocks."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradwatch.events.block import ABSENT, HISTOGRAM_BINS, Floats, Records, histogram_edges
+from gradwatch.events.contents import BlockEntry
+from gradwatch.events.damage import MalformedError
+from gradwatch.events.manifest import Manifest, Tap
+from gradwatch.events.reader import block_in
+from gradwatch.events.unpacking import PackedBlock
+from gradwatch.runs.files import LogFile
+from gradwatch.runs.outline import GRADIENT_STATS, UPDATE_RATIO, WEIGHT_STATS
+from gradwatch.runs.source import BUCKET, ESTIMATED, At, Stretch
+
+
+@dataclass(frozen=True, eq=False)
+class BlockStretch(Stretch):
+    """Neighbouring blocks with one manifest. One that turns out unreadable has nothing measured."""
+
+    file: LogFile
+    manifest: Manifest
+    sizes: Floats
+    entries: Sequence[BlockEntry]
+    outcomes: Records
+
+    def read(self, at: At, stats: Sequence[str]) -> dict[str, Floats]:
+        tap = self._tap(at)
+        grids = {stat: self._blank(len(self.steps[self.rows_of(stat)])) for stat in stats}
+        for entry, rows, block in self._blocks() if tap else ():
+            first_detail = np.count_nonzero(self.detail[: rows.start])
+            try:
+                found = self._measure(block, entry, tap.position if tap else 0, stats)
+            except MalformedError as error:
+                self.file.report(entry.offset, entry.size, error)
+                continue
+            for stat, values in found.items():
+                first = rows.start if isinstance(self.rows_of(stat), slice) else first_detail
+                grids[stat][first : first + len(values)] = values
+        if tap and tap.columns is not None:
+            for grid in grids.values():
+                grid[:, np.setdiff1d(np.arange(len(self.variables)), tap.columns)] = ABSENT
+        return grids
+
+    def along_chain(self) -> Iterator[tuple[slice, Iterator[Floats]]]:
+        """For each block, its rows and their norms at each position in turn."""
+        for entry, rows, block in self._blocks():
+            yield rows, self._guarded(entry, block.norms())
+
+    def histogram_rows(self, at: str, variable: str) -> Records:
+        tap = self._tap(at)
+        if not tap or variable not in self.variables:
+            return np.zeros_like(self.detail)
+        return self.detail & (tap.columns is None or self.variables.index(variable) in tap.columns)
+
+    def histograms(self, at: str, variable: str, rows: Records) -> Records:
+        tap, column = self._tap(at), self.variables.index(variable)
+        parts = [np.empty(0, BUCKET)]
+        for entry, span, block in self._blocks(rows) if tap else ():
+            try:
+                buckets = _buckets(block, entry, tap.position if tap else 0, column)
+            except MalformedError as error:
+                self.file.report(entry.offset, entry.size, error)
+                continue
+            buckets["row"] += span.start
+            parts.append(buckets[rows[buckets["row"]]])
+        return np.concatenate(parts)
+
+    def _tap(self, at: At) -> Tap | None:
+        if isinstance(at, str):
+            return next((tap for tap in self.manifest.taps if tap.name == at), None)
+        return Tap("", at) if 0 <= at <= len(self.manifest.chain) else None
+
+    def _blank(self, rows: int) -> Floats:
+        return np.full((rows, len(self.variables)), ABSENT)
+
+    def _blocks(
+        self, wanted: Records | None = None
+    ) -> Iterator[tuple[BlockEntry, slice, PackedBlock]]:
+        """The blocks that hold wanted rows, fetched in one request."""
+        stops = itertools.accumulate(len(entry.steps) for entry in self.entries)
+        spans = [
+            (e, slice(stop - len(e.steps), stop))
+            for e, stop in zip(self.entries, stops, strict=True)
+        ]
+        spans = [(entry, rows) for entry, rows in spans if wanted is None or wanted[rows].any()]
+        if not spans:
+            return
+        start, last = spans[0][0].offset, spans[-1][0]
+        data = self.file.fetch(start, last.offset + last.size - start)
+        for entry, rows in spans if data else ():
+            record = data[entry.offset - start : entry.offset - start + entry.size]
+            try:
+                block = block_in(record, entry)
+            except MalformedError as error:
+                self.file.report(entry.offset, entry.size, error)
+            else:
+                yield entry, rows, block
+
+    def _guarded(self, entry: BlockEntry, norms: Iterator[Floats]) -> Iterator[Floats]:
+        try:
+            yield from norms
+        except MalformedError as error:
+            self.file.report(entry.offset, entry.size, error)
+
+    def _measure(
+        self, block: PackedBlock, entry: BlockEntry, position: int, stats: Sequence[str]
+    ) -> dict[str, Floats]:
+        norms = _norms_at(block, position)
+        found = {"norm": norms}
+        if "rms" in stats:
+            found["rms"] = np.where(norms == ABSENT, ABSENT, norms / np.sqrt(self.sizes))
+        of_weights = WEIGHT_STATS if UPDATE_RATIO in stats else set(stats) & set(WEIGHT_STATS)
+        details = block.weight_details(list(of_weights))
+        details |= block.gradient_details(position, list(set(stats) & set(GRADIENT_STATS)))
+        if UPDATE_RATIO in stats and details:
+            update, weight = details["update_norm"], details["weight_norm"]
+            with np.errstate(all="ignore"):
+                details[UPDATE_RATIO] = np.where(
+                    (update < 0) | (weight <= 0), ABSENT, update / weight
+                )
+        if details:
+            absent = norms[entry.steps["detail"]] == ABSENT
+            found |= {stat: np.where(absent, ABSENT, values) for stat, values in details.items()}
+        return {stat: found[stat] for stat in stats if stat in found and stat != ESTIMATED}
+
+
+def _norms_at(block: PackedBlock, position: int) -> Floats:
+    return next(itertools.islice(block.norms(), position, None))
+
+
+def _buckets(block: PackedBlock, entry: BlockEntry, position: int, column: int) -> Records:
+    details = block.gradient_details(position, ["top_exponent", "histogram"])
+    if not details:
+        return np.empty(0, BUCKET)
+    rows = np.flatnonzero(entry.steps["detail"])
+    norms = _norms_at(block, position)[rows, column]
+    edges = histogram_edges(details["top_exponent"][:, column])
+    buckets = np.empty((len(rows), HISTOGRAM_BINS), BUCKET)
+    buckets["row"], buckets["finite"] = rows[:, None], np.isfinite(norms)[:, None]
+    buckets["low"], buckets["high"] = edges[:, :-1], edges[:, 1:]
+    buckets["count"] = details["histogram"][:, column]
+    return buckets[norms != ABSENT].ravel()

@@ -1,0 +1,36 @@
+"""One cache for all open runs, so that memory stays bounded however many there are."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from gradwatch.events.block import Records
+
+CAPACITY_BYTES = 256 << 20
+_BYTES_PER_ENTRY = 500
+
+_Value = TypeVar("_Value", bytes, Records)
+_entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+_lock = threading.Lock()
+_used = 0
+
+
+def remember(key: Hashable, compute: Callable[[], _Value]) -> _Value:
+    """What `compute` gives, or gave before. What was used longest ago makes room."""
+    global _used
+    value: _Value
+    with _lock:
+        if key in _entries:
+            _entries.move_to_end(key)
+            value = _entries[key][0]
+            return value
+    value = compute()
+    size = (len(value) if isinstance(value, bytes) else value.nbytes) + _BYTES_PER_ENTRY
+    with _lock:
+        if key not in _entries:
+            _entries[key] = value, size
+            _used += size
+        while _used > CAPACITY_BYTES:
+            _used -= _entries.popitem(last=False)[1][1]
+    return value

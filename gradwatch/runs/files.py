@@ -1,0 +1,138 @@
+"""Follows the event files of one run as they appear, grow, are replaced and go."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import msgspec
+
+from gradwatch.chain.plan import Stage
+from gradwatch.events.contents import Contents
+from gradwatch.events.damage import Damage, MalformedError
+from gradwatch.events.manifest import Manifest
+from gradwatch.events.names import file_order, is_ours
+from gradwatch.events.reader import EventReader
+from gradwatch.runs.cache import remember
+from gradwatch.runs.discovery import Member, list_folder
+from gradwatch.runs.places import Entry, Place
+
+_serials = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class LogFile:
+    """An event file at one moment."""
+
+    place: Place
+    prefix: str
+    contents: Contents
+    # Equal serials mean equal bytes at equal offsets, so caches may key on it.
+    serial: int
+    # What only shows when a record is read again, by offset.
+    late_damage: dict[int, Damage] = field(default_factory=dict)
+    attempt: int = 0
+
+    @property
+    def ours(self) -> bool:
+        return is_ours(self.place.name) or bool(self.contents.manifests or self.contents.blocks)
+
+    def fetch(self, offset: int, size: int) -> bytes:
+        """Read some records again. If they are gone, that is damage, and there are no bytes."""
+        try:
+            if not self.place.filesystem:
+                return self.place.read(offset, size)
+            return remember((self.serial, offset, size), lambda: self.place.read(offset, size))
+        except FileNotFoundError:
+            self.report(0, offset + size, "the file was deleted")
+            return b""
+
+    def report(self, offset: int, size: int, cause: object) -> None:
+        self.late_damage[offset] = Damage(self.place.address, offset, size, str(cause))
+
+    def damage(self) -> Iterator[Damage]:
+        yield from self.contents.damage
+        yield from list(self.late_damage.values())
+        for block in self.contents.blocks:
+            if block.key not in self.contents.manifests:
+                cause = "a block has no readable manifest"
+                yield Damage(self.place.address, block.offset, block.size, cause)
+
+
+@dataclass(frozen=True)
+class _Followed:
+    entry: Entry
+    reader: EventReader
+    file: LogFile
+
+
+class RunFiles:
+    """The files in a run's folder, or the single event file at `place`."""
+
+    def __init__(self, place: Place, is_folder: bool) -> None:
+        self._place = place
+        self._is_folder = is_folder
+        self._followed: dict[str, _Followed] = {}
+        self._lost: dict[str, Damage] = {}
+
+    @property
+    def lost(self) -> list[Damage]:
+        """The files that were deleted, or cannot be read at all."""
+        return list(self._lost.values())
+
+    def files(self) -> list[LogFile]:
+        """Oldest first. Attempts count from 0 for each writer: gradwatch, or another's folder."""
+        found = [followed.file for followed in self._followed.values()]
+        found.sort(key=lambda file: file_order(file.place.name, file.contents.started))
+        counts: Counter[tuple[bool, str]] = Counter()
+        numbered = []
+        for file in found:
+            numbered.append(replace(file, attempt=counts[file.ours, file.prefix]))
+            counts[file.ours, file.prefix] += 1
+        return numbered
+
+    def refresh(self) -> bool:
+        """Read what is new, and say whether anything was."""
+        members = {member.entry.place.address: member for member in self._members()}
+        before = (self._state(), self.lost)
+        for address in self._followed.keys() - members.keys():
+            size = self._followed.pop(address).entry.size
+            self._lost[address] = Damage(address, 0, size, "the file was deleted")
+        for address, member in members.items():
+            try:
+                self._followed[address] = _follow(member, self._followed.get(address))
+                self._lost.pop(address, None)
+            except OSError as error:
+                cause = f"the file cannot be read: {error.strerror or error}"
+                self._lost[address] = Damage(address, 0, member.entry.size, cause)
+        return (self._state(), self.lost) != before
+
+    def _state(self) -> list[Entry]:
+        return [followed.entry for followed in self._followed.values()]
+
+    def _members(self) -> list[Member]:
+        try:
+            if self._is_folder:
+                return list_folder(self._place).members
+            return [Member(self._place.entry(), "")]
+        except FileNotFoundError:
+            return []
+
+
+def chain_of(manifest: Manifest) -> tuple[Stage, ...]:
+    try:
+        return msgspec.convert(manifest.chain, tuple[Stage, ...])
+    except msgspec.ValidationError as error:
+        raise MalformedError(f"a manifest's chain is not valid: {error}") from None
+
+
+def _follow(member: Member, known: _Followed | None) -> _Followed:
+    entry, place = member.entry, member.entry.place
+    if known and known.entry == entry:
+        return known
+    if known and entry.size > known.entry.size and known.reader.is_same_file():
+        contents = known.reader.read_to(entry.size)
+        return _Followed(entry, known.reader, replace(known.file, contents=contents))
+    reader = EventReader(place.address, place.read, chain_of)
+    file = LogFile(place, member.prefix, reader.read_to(entry.size), next(_serials))
+    return _Followed(entry, reader, file)

@@ -1,0 +1,190 @@
+"""A run that another tool logged."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from gradwatch.chain.problems import listing
+from gradwatch.events.block import ABSENT, Records, global_norm
+from gradwatch.runs import conventions
+from gradwatch.runs.conventions import GLOBAL_NORM, HISTOGRAM, Convention
+from gradwatch.runs.outline import APPLIED, RAW, Outline, Phase, Variable
+from gradwatch.runs.recognition import Reading, best_tag, recognise
+from gradwatch.runs.recorded import OUTCOMES
+from gradwatch.runs.series import Series, counts_epochs, restarts_in
+from gradwatch.runs.source import ESTIMATED, Source
+from gradwatch.runs.tagged import TaggedStretch, stats_from, tagged_stretches
+from gradwatch.runs.user_tags import LEARNING_RATE, LOSS
+
+_NORM_COLUMNS = {RAW: "global_norm", APPLIED: "applied_norm"}
+_HOW_TO_RECORD = "To record them, pass callbacks=[gradwatch.GradWatch(logdir)] to Keras's fit."
+
+
+class Foreign(Source):
+    stretches: list[TaggedStretch]
+
+    def __init__(
+        self,
+        scalars: Mapping[str, Sequence[Series]],
+        histograms: Mapping[str, Sequence[Series]],
+        own: Sequence[Convention],
+    ) -> None:
+        readings = recognise(scalars, histograms, own)
+        self._scalars = scalars
+        self._of_variables = [reading for reading in readings if reading.variable]
+        variables = _variables(self._of_variables)
+        self.stretches = list(tagged_stretches(self._of_variables, variables))
+
+        norms = sorted((r for r in readings if r.holds == GLOBAL_NORM), key=lambda r: not r.pattern)
+        loss, rate = _loss_and_rate(readings, scalars)
+        in_epochs = bool(loss and counts_epochs(loss) and not (norms or variables))
+        loss, rate = (t if t and counts_epochs(t) == in_epochs else None for t in (loss, rate))
+        estimated = any(s.read(tap, [ESTIMATED])[ESTIMATED].any() for s, tap in self._rough())
+        by_step = [
+            series
+            for tag, series in [*scalars.items(), *histograms.items()]
+            if counts_epochs(tag) == in_epochs
+        ]
+        self.outline = Outline(
+            ours=False,
+            variables=variables,
+            taps=tuple(t for t in (RAW, APPLIED) if any(r.tap == t for r in self._of_variables)),
+            stats=stats_from({r.holds for r in self._of_variables}, any(v.size for v in variables)),
+            estimated=estimated,
+            phases=tuple(_phases(by_step, variables)),
+            restarts=restarts_in(by_step),
+            global_norm_tags={reading.tag: reading.tap for reading in norms},
+            loss_tag=loss,
+            learning_rate_tag=rate,
+            step_unit="epoch" if in_epochs else "step",
+            notices=tuple(_notices(readings, own, estimated)),
+        )
+
+    def steps(self) -> pd.DataFrame:
+        """Tags share a row if they share a step and, when superseded, an attempt too."""
+        columns = ["step", "wall_time", "attempt", "age", "failed", "has_loss"]
+        numbers = ["global_norm", "applied_norm", "loss", "learning_rate"]
+        empty = pd.DataFrame({name: np.empty(0, np.int64) for name in columns + numbers})
+        points = pd.concat([empty, *self._points()], ignore_index=True)
+        old = np.where(points["age"] > 0, points["attempt"], np.iinfo(np.int64).max)
+        groups = points.groupby([points["step"].to_numpy(), old, -points["age"].to_numpy()])
+        rows = groups[columns].max().join(groups[numbers].first()).reset_index(drop=True)
+        unknown = pd.Series(pd.NA, rows.index, "Int64")
+        return pd.DataFrame(
+            {
+                "step": rows["step"],
+                "wall_time": rows["wall_time"].astype(float),
+                "phase": np.zeros(len(rows), np.int64),
+                "epoch": rows["step"].astype("Int64")
+                if self.outline.step_unit == "epoch"
+                else unknown,
+                "batch": unknown,
+                "outcome": pd.Categorical([None] * len(rows), OUTCOMES),
+                "finite": rows["failed"] != 1,
+                "global_norm": rows["global_norm"].astype(float),
+                "applied_norm": rows["applied_norm"].astype(float),
+                "loss": rows["loss"].astype(float),
+                "has_loss": rows["has_loss"] == 1,
+                "learning_rate": rows["learning_rate"].astype(float),
+                "loss_scale": np.nan,
+                "detail": False,
+                "mean_abs_grad": np.nan,
+                "mean_abs_weight": np.nan,
+                "attempt": rows["attempt"],
+                "superseded": rows["age"] > 0,
+            }
+        )
+
+    def _points(self) -> Iterator[pd.DataFrame]:
+        """What each tag adds to the `steps()` table."""
+        outline = self.outline
+        columns = {outline.loss_tag: LOSS, outline.learning_rate_tag: LEARNING_RATE}
+        for tag, tap in outline.global_norm_tags.items():
+            if _NORM_COLUMNS[tap] not in columns.values():
+                columns[tag] = _NORM_COLUMNS[tap]
+        for tag in filter(None, {**columns, **outline.global_norm_tags}):
+            for file, points, age in self._scalars[tag]:
+                added = {columns[tag]: points["value"]} if tag in columns else {}
+                if tag in outline.global_norm_tags:
+                    added["failed"] = ~np.isfinite(points["value"]) * 1
+                added["has_loss"] = np.full(len(age), int(tag == outline.loss_tag))
+                yield _frame(
+                    points["step"], file.attempt, age, wall_time=points["wall_time"], **added
+                )
+        for stretch in self.stretches:
+            for tap in outline.taps:
+                grids = stretch.read(tap, ["norm", "rms", "max_abs"])
+                added = {"failed": ~np.isfinite(list(grids.values())).all(axis=(0, 2)) * 1}
+                if _NORM_COLUMNS[tap] not in columns.values():
+                    total = global_norm(grids["norm"])
+                    added[_NORM_COLUMNS[tap]] = np.where(total == ABSENT, np.nan, total)
+                age = np.full(len(stretch.steps), stretch.age)
+                yield _frame(
+                    stretch.steps, stretch.attempt, age, wall_time=stretch.wall_times(), **added
+                )
+
+    def _rough(self) -> Iterator[tuple[TaggedStretch, str]]:
+        """Where there may be estimates."""
+        taps = {reading.tap for reading in self._of_variables if reading.holds != "norm"}
+        return ((stretch, tap) for stretch in self.stretches for tap in taps)
+
+
+def _frame(steps: Records, attempt: int, age: Records, **columns: Records) -> pd.DataFrame:
+    return pd.DataFrame({"step": steps, "attempt": attempt, "age": age, **columns})
+
+
+def _variables(readings: Sequence[Reading]) -> tuple[Variable, ...]:
+    sizes: dict[str, int | None] = dict.fromkeys(reading.variable or "" for reading in readings)
+    for reading in readings:
+        if reading.holds == HISTOGRAM:
+            size = max(
+                np.nan_to_num(part.points["size"], posinf=0).max() for part in reading.series
+            )
+            sizes[reading.variable or ""] = round(size) if 1 <= size < 2**62 else None
+    return tuple(Variable(name, size=size) for name, size in sizes.items())
+
+
+def _loss_and_rate(
+    readings: Sequence[Reading], scalars: Mapping[str, Sequence[Series]]
+) -> tuple[str | None, str | None]:
+    chosen = {reading.holds: reading.tag for reading in reversed(readings)}
+    others = scalars.keys() - {reading.tag for reading in readings}
+    # A closing summary, such as the mean loss of a whole run, is a tag with a single point.
+    lasting = [tag for tag in others if sum(len(part.points) for part in scalars[tag]) > 1]
+    loss, rate = (
+        chosen.get(holds) or best_tag(patterns, lasting) or best_tag(patterns, others)
+        for holds, patterns in [
+            (LOSS, conventions.LOSS_TAGS),
+            (LEARNING_RATE, conventions.LEARNING_RATE_TAGS),
+        ]
+    )
+    return loss, rate
+
+
+def _phases(tags: Sequence[Sequence[Series]], variables: tuple[Variable, ...]) -> Iterator[Phase]:
+    attempts: dict[int, list[Series]] = {}
+    for series in tags:
+        for part in series:
+            attempts.setdefault(part.file.attempt, []).append(part)
+    for attempt, parts in sorted(attempts.items()):
+        first = min(int(part.points["step"][0]) for part in parts)
+        last = max(int(part.points["step"][-1]) for part in parts)
+        yield Phase(attempt, 0, first, last, all(part.age.all() for part in parts), variables)
+
+
+def _notices(
+    readings: Sequence[Reading], own: Sequence[Convention], estimated: bool
+) -> Iterator[str]:
+    used = {reading.pattern for reading in readings}
+    for pattern in dict.fromkeys(row.pattern for row in own if row.pattern not in used):
+        yield f"The tag pattern {pattern!r} matches no tag. It must match a whole tag."
+    norms = [r.tag for r in readings if r.holds == GLOBAL_NORM and r.tap == RAW and not r.pattern]
+    if not any(reading.variable for reading in readings):
+        has_norm = any(reading.holds == GLOBAL_NORM for reading in readings)
+        what = "a global norm, but no gradients by variable" if has_norm else "no gradients"
+        yield f"This log has {what}. {_HOW_TO_RECORD}"
+    if len(norms) > 1:
+        yield f"This log has several global norms: {listing(norms, 5)}. Tables by step show one."
+    if estimated:
+        yield "Some norms are estimates, from histogram buckets, moving averages or deviations."

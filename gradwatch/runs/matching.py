@@ -1,0 +1,69 @@
+"""Matches a pattern that a user typed, within a time limit."""
+
+import math
+import re
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import regex
+
+from gradwatch.chain.patterns import check_pattern
+
+TIME_LIMIT_SECONDS = 1.0
+MAX_PATTERN_LENGTH = 200_000
+# The `regex` package writes out a counted repeat when it compiles, before any timeout applies.
+_MAX_REPEATS = 100_000
+_COUNTED_REPEAT = re.compile(r"\{(\d+)(?:,\d*)?\}")
+
+
+class SlowPatternError(ValueError):
+    """A pattern would take too long to match."""
+
+
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    """The names that `pattern` matches in full.
+
+    Raises `ValueError`, with a message for the user, if it is invalid or takes too long.
+    """
+    if pattern == ".*":
+        return list(names)
+    return [name for name, _ in full_matches(pattern, names)]
+
+
+def full_matches(pattern: str, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    """As `matching`, and with each name comes its match object."""
+    compiled = compile_pattern(pattern)
+    remaining = TIME_LIMIT_SECONDS
+    for name in names:
+        started = time.thread_time()
+        try:
+            match = compiled.fullmatch(name, timeout=max(remaining, 1e-3), concurrent=True)
+        except (TimeoutError, MemoryError):
+            raise _too_slow(compiled.pattern) from None
+        remaining -= time.thread_time() - started
+        if remaining < 0:
+            raise _too_slow(compiled.pattern)
+        if match:
+            yield name, match
+
+
+def compile_pattern(pattern: str) -> Any:
+    if isinstance(pattern, str) and len(pattern) > MAX_PATTERN_LENGTH:
+        raise ValueError(
+            f"The pattern is longer than {MAX_PATTERN_LENGTH:,} characters: shorten it."
+        )
+    pattern = check_pattern(pattern, "The")
+    if math.prod(max(1, int(count)) for count in _COUNTED_REPEAT.findall(pattern)) > _MAX_REPEATS:
+        raise _too_slow(pattern)
+    try:
+        return regex.compile(pattern)
+    except (regex.error, RecursionError) as error:
+        raise ValueError(f"The pattern {pattern!r} cannot be used: {error}. Simplify it.") from None
+
+
+def _too_slow(pattern: str) -> SlowPatternError:
+    return SlowPatternError(
+        f"The pattern {pattern!r} takes too long to match. "
+        "Avoid a repeat inside a repeat, such as '(.*)*' or '(a|aa)+'."
+    )

@@ -1,0 +1,94 @@
+"""What a run holds, short of the numbers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from gradwatch.chain.plan import Stage
+from gradwatch.events.manifest import Audit, OptimizerInfo, Tap
+
+RAW, APPLIED = "raw", "applied"
+
+# Measured on every step.
+NORM_STATS = ("norm", "rms")
+# Measured on detail steps. Those of the weights are the same at every tap.
+GRADIENT_STATS = ("mean_abs", "max_abs", "zero_fraction", "nan_count", "inf_count")
+WEIGHT_STATS = ("weight_norm", "weight_mean_abs", "update_norm")
+DETAIL_STATS = GRADIENT_STATS + WEIGHT_STATS
+# `update_norm / weight_norm`, where the weight is not zero. It is no column of `stats()`.
+UPDATE_RATIO = "update_ratio"
+STATS = (*NORM_STATS, *DETAIL_STATS, UPDATE_RATIO)
+
+
+class Variable(NamedTuple):
+    """Another tool's log gives at most the size."""
+
+    name: str
+    shape: tuple[int, ...] | None = None
+    size: int | None = None
+    dtype: str | None = None
+    sparse: bool = False
+
+
+class Restart(NamedTuple):
+    """Training was taken up again at `step`, by `attempt`."""
+
+    step: int
+    attempt: int
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The steps that one attempt took with one optimizer. Another tool's attempt has one phase."""
+
+    attempt: int
+    phase: int
+    first_step: int
+    last_step: int
+    # True only if every one of its steps is.
+    superseded: bool
+    variables: tuple[Variable, ...]
+    # Position 0 is before `chain[0]`, and position i + 1 is after `chain[i]`.
+    chain: tuple[Stage, ...] = ()
+    taps: tuple[Tap, ...] = ()
+    optimizer: OptimizerInfo | None = None
+    detail_every: int | None = None
+    versions: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Outline:
+    # False if another tool wrote the run.
+    ours: bool
+    # From the input side to the output side; for another tool's run, in the order logged.
+    variables: tuple[Variable, ...] = ()
+    # Those that hold per-variable stats. The first is the default.
+    taps: tuple[str, ...] = ()
+    # Those of `STATS` that the run holds. The first best shows a gradient's size: it is "norm"
+    # unless the tool logged only the RMS.
+    stats: tuple[str, ...] = ()
+    # Whether some of the stats are estimates.
+    estimated: bool = False
+    # In the order written. A phase with no steps is left out.
+    phases: tuple[Phase, ...] = ()
+    restarts: tuple[Restart, ...] = ()
+    # By attempt.
+    audits: Mapping[int, tuple[Audit, ...]] = field(default_factory=dict)
+    # Another tool's tags for `Run.scalars`. Each global norm comes with its tap.
+    global_norm_tags: Mapping[str, str] = field(default_factory=dict)
+    loss_tag: str | None = None
+    learning_rate_tag: str | None = None
+    # What the `step` of `Run.steps` counts: epochs only if the tool logged nothing by step.
+    step_unit: Literal["step", "epoch"] = "step"
+    # Plain sentences that a viewer should show: what is missing, and what is estimated.
+    notices: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(variable.name for variable in self.variables)
+
+    @property
+    def steps(self) -> range:
+        """From the first step to the last, superseded or not."""
+        first = min((phase.first_step for phase in self.phases), default=0)
+        return range(first, max((phase.last_step for phase in self.phases), default=-1) + 1)

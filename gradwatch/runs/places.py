@@ -1,0 +1,159 @@
+"""Files and folders, on this machine or behind an fsspec URL."""
+
+import contextlib
+import os
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gradwatch.events.names import is_event_file
+
+PathLike = str | os.PathLike[str]
+
+_URL = re.compile(r"[a-zA-Z][\w+.-]+(://|::)")
+_PACKAGES = {
+    "s3": "s3fs",
+    "s3a": "s3fs",
+    "gs": "gcsfs",
+    "gcs": "gcsfs",
+    "az": "adlfs",
+    "abfs": "adlfs",
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """An event file or a folder, as a listing shows it."""
+
+    place: "Place"
+    is_folder: bool
+    size: int = 0
+    # Changes when the file does, on storage that says so.
+    stamp: object = None
+
+
+@dataclass(frozen=True)
+class Place:
+    """Any method raises `OSError`, whatever the storage's own library raises."""
+
+    # As people write it: an absolute path, or a URL.
+    address: str
+    # As `filesystem` knows it. That is None on this machine.
+    path: str
+    filesystem: Any = field(default=None, compare=False)
+
+    @property
+    def name(self) -> str:
+        return Path(self.path).name
+
+    @property
+    def identity(self) -> str:
+        """The same for all the symbolic links to one place."""
+        return self.address if self.filesystem else os.path.realpath(self.path)
+
+    def entry(self) -> Entry:
+        if not self.filesystem:
+            return _local_entry(self)
+        with self._remote():
+            return _remote_entry(self, self.filesystem.info(self.path))
+
+    def entries(self) -> list[Entry]:
+        """The folders and event files in this folder, by name."""
+        found = self._list_remote() if self.filesystem else self._list_local()
+        return sorted(found, key=lambda entry: entry.place.name)
+
+    def read(self, offset: int, size: int) -> bytes:
+        """Opens the file each time: a handle that stays open misses what is appended or synced."""
+        if self.filesystem:
+            with self._remote():
+                return bytes(self.filesystem.cat_file(self.path, start=offset, end=offset + size))
+        with Path(self.path).open("rb") as file:
+            file.seek(offset)
+            return file.read(size)
+
+    def _list_local(self) -> Iterator[Entry]:
+        with os.scandir(self.path) as children:
+            for child in children:
+                # A link may lead nowhere, and a file may go while the folder is listed.
+                with contextlib.suppress(OSError):
+                    if child.is_dir() or (is_event_file(child.name) and child.is_file()):
+                        yield _local_entry(Place(child.path, child.path))
+
+    def _list_remote(self) -> Iterator[Entry]:
+        with self._remote():
+            children = self.filesystem.ls(self.path, detail=True)
+        for child in children:
+            path = child["name"].rstrip("/")
+            name = posixpath.basename(path)
+            wanted = child["type"] == "directory" or is_event_file(name)
+            if wanted and path.strip("/") != self.path.strip("/"):
+                # In a chained URL, such as zip://runs::s3://bucket/all.zip, the path comes first.
+                inner, chain, outer = self.address.partition("::")
+                address = f"{inner}{'' if inner.endswith('/') else '/'}{name}{chain}{outer}"
+                yield _remote_entry(Place(address, path, self.filesystem), child)
+
+    @contextlib.contextmanager
+    def _remote(self) -> Iterator[None]:
+        self.filesystem.invalidate_cache()
+        try:
+            yield
+        except (FileNotFoundError, PermissionError):
+            raise
+        except Exception as error:
+            raise OSError(f"{type(error).__name__}: {error}") from error
+
+
+def locate(path: PathLike) -> Place:
+    """The place that a person means by `path`: with `~`, relative, in quotes, or a URL."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"A run's path is a folder, an event file or a URL, but got {path!r}.")
+    text = os.fsdecode(path)
+    if not os.path.lexists(text):
+        text = text.strip()
+        if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+            text = text[1:-1]
+    if not text or "\0" in text:
+        raise ValueError(f"{text!r} is not a path. Give a run's folder, an event file or a URL.")
+    if _URL.match(text) and not os.path.lexists(text):
+        return _locate_url(text)
+    # Unlike their pathlib namesakes, these keep links as they are and accept an unknown ~user.
+    absolute = os.path.abspath(os.path.expanduser(text))  # noqa: PTH100, PTH111
+    return Place(absolute, absolute)
+
+
+def _locate_url(url: str) -> Place:
+    from fsspec.core import url_to_fs
+    from fsspec.implementations.local import LocalFileSystem
+
+    try:
+        filesystem, path = url_to_fs(url)
+    except ImportError as error:
+        package = _PACKAGES.get(url.partition(":")[0])
+        fix = f"It needs another package: pip install {package}" if package else str(error)
+        raise ModuleNotFoundError(f"Cannot read {url}. {fix}") from None
+    except OSError as error:
+        raise type(error)(f"Cannot read {url}: {error}") from None
+    except Exception as error:
+        raise ValueError(f"Cannot read {url}: {error}. Check how the URL starts.") from None
+    if isinstance(filesystem, LocalFileSystem):
+        return locate(path)
+    return Place(
+        url if url.endswith("://") else url.rstrip("/"), path.rstrip("/") or path, filesystem
+    )
+
+
+def _local_entry(place: Place) -> Entry:
+    path = Path(place.path)
+    status = path.stat()
+    return Entry(place, path.is_dir(), status.st_size, status.st_mtime_ns)
+
+
+def _remote_entry(place: Place, info: dict[str, Any]) -> Entry:
+    is_folder, size = info["type"] == "directory", info.get("size")
+    if size is None and not is_folder:  # an HTTP index gives only names
+        with place._remote():
+            size = place.filesystem.size(place.path)
+    return Entry(place, is_folder, size or 0, info.get("ETag") or info.get("mtime"))

@@ -1,0 +1,97 @@
+"""Works out what each of another tool's tags holds."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from gradwatch.runs.conventions import (
+    CONVENTIONS,
+    GLOBAL_NORM,
+    HISTOGRAM,
+    NOT_TRAINING_LOSS,
+    Convention,
+)
+from gradwatch.runs.matching import full_matches
+from gradwatch.runs.series import Series, counts_epochs
+from gradwatch.runs.user_tags import LEARNING_RATE, LOSS
+
+# Longer tags are not names that a tool made, and would be slow to match.
+_MAX_TAG_LENGTH = 1000
+_OUTPUT_INDEX = re.compile(r"[_:]0$")
+_SURE_OUTPUT_INDEX = re.compile(r"(:0|(kernel|bias|biases|weights|gamma|beta|embeddings)_0)$")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A tag that is understood."""
+
+    tag: str
+    series: Sequence[Series]
+    holds: str
+    tap: str
+    # None for a value of the whole model.
+    variable: str | None
+    # The user's pattern that it matched, if any.
+    pattern: str | None
+
+
+def recognise(
+    scalars: Mapping[str, Sequence[Series]],
+    histograms: Mapping[str, Sequence[Series]],
+    own: Sequence[Convention],
+) -> list[Reading]:
+    """The tags that a convention explains, in the order logged. The user's `own` come first."""
+    readings: list[Reading] = []
+    for series, are_histograms in ((histograms, True), (scalars, False)):
+        unread = {tag: found for tag, found in series.items() if len(tag) <= _MAX_TAG_LENGTH}
+        for convention in (*own, *CONVENTIONS):
+            if (convention.holds == HISTOGRAM) == are_histograms:
+                found = list(_apply(convention, unread, convention in own))
+                readings += found if convention in own else _without_output_index(found)
+                for reading in found:
+                    del unread[reading.tag]
+    places = {tag: place for place, tag in enumerate({**histograms, **scalars})}
+    return sorted(readings, key=lambda reading: places[reading.tag])
+
+
+def best_tag(patterns: Sequence[re.Pattern[str]], tags: Iterable[str]) -> str | None:
+    """The likeliest of `tags` by `patterns`. One that counts steps beats one that counts epochs."""
+    ranked = [
+        (counts_epochs(tag), rank, len(tag), tag)
+        for tag in tags
+        if len(tag) <= _MAX_TAG_LENGTH and not NOT_TRAINING_LOSS.search(tag)
+        for rank, pattern in enumerate(patterns)
+        if pattern.fullmatch(tag)
+    ]
+    return min(ranked)[-1] if ranked else None
+
+
+def _apply(
+    convention: Convention, series: Mapping[str, Sequence[Series]], is_own: bool
+) -> Iterator[Reading]:
+    # The prefix of a Keras subfolder is no part of a variable's name, but a user may give it.
+    bare = {tag: tag.removeprefix(found[0].file.prefix) for tag, found in series.items()}
+    if is_own:
+        matches = dict(full_matches(convention.pattern, {*bare, *bare.values()}))
+    else:
+        pattern = re.compile(convention.pattern)
+        matches = {name: pattern.fullmatch(name) for name in bare.values() if "rad" in name}
+    for tag, name in bare.items():
+        if not (match := matches.get(name) or (is_own and matches.get(tag))):
+            continue
+        variable = None
+        if convention.holds not in (GLOBAL_NORM, LOSS, LEARNING_RATE):
+            variable = match.groupdict().get("var") or match[1] or name
+        source = convention.pattern if is_own else None
+        yield Reading(tag, series[tag], convention.holds, convention.tap, variable, source)
+
+
+def _without_output_index(readings: Sequence[Reading]) -> Iterator[Reading]:
+    """TensorFlow writes `kernel:0` as `kernel_0`. It does so for all, unlike a `layer_0`."""
+    everywhere = all(_OUTPUT_INDEX.search(reading.variable or "") for reading in readings)
+    for reading in readings:
+        name = reading.variable
+        if name and (everywhere or _SURE_OUTPUT_INDEX.search(name)):
+            yield replace(reading, variable=name[:-2] or name)
+        else:
+            yield reading

@@ -1,0 +1,148 @@
+"""`Run`: one line of training, as tables."""
+
+import html
+import threading
+from collections.abc import Sequence
+
+import pandas as pd
+
+from gradwatch.events.damage import Damage
+from gradwatch.runs import tables
+from gradwatch.runs.conventions import Convention
+from gradwatch.runs.files import RunFiles
+from gradwatch.runs.matching import matching
+from gradwatch.runs.places import Entry
+from gradwatch.runs.snapshot import Snapshot, only_attempt
+from gradwatch.runs.source import Selection
+
+
+class Run:
+    """One line of training, read from its event files. `open_run` and `find_runs` make these.
+
+    Tables show the run as it was when it was first read, until `refresh`. Those by step also have
+    the columns `attempt` and `superseded`, and leave out what a restart superseded unless asked.
+    Threads may share a run.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        entry: Entry,
+        conventions: Sequence[Convention] = (),
+        attempt: int | None = None,
+    ) -> None:
+        self.name = name
+        self.path = entry.place.address
+        self._conventions = conventions
+        self._attempt = attempt
+        self._files = RunFiles(entry.place, entry.is_folder)
+        self._lock = threading.Lock()
+        self._snapshot: Snapshot | None = None
+
+    def variables(self) -> pd.DataFrame:
+        """`variable, shape, size, dtype, sparse`, from the input side to the output side."""
+        return tables.variables_table(snapshot(self).source.outline.variables)
+
+    def stats(
+        self,
+        regex: str = ".*",
+        *,
+        at: str | None = None,
+        steps: range | None = None,
+        superseded: bool = False,
+    ) -> pd.DataFrame:
+        """A row for each step and each variable that `regex` matches and that had a gradient.
+
+        `at` names a tap: "raw", "applied" or a `SummaryGradient`'s name. `finite` is false where
+        the gradient held NaN or Inf. `norm` and `rms` are there on every step, and the columns
+        after `detail` where that is true.
+        """
+        source = snapshot(self).source
+        names = matching(regex, source.outline.names)
+        return tables.stats_table(
+            source.select(Selection(steps, superseded)), names, source.tap(at)
+        )
+
+    def steps(self, *, superseded: bool = False) -> pd.DataFrame:
+        """A row for each step: its outcome, global norms, loss and learning rate.
+
+        `has_loss` tells a loss that was NaN from one that was not recorded.
+        """
+        table = snapshot(self).steps
+        return (table if superseded else tables.without_superseded(table)).copy()
+
+    def rules(self) -> pd.DataFrame:
+        """A row for each stage, pattern and variable: whom it hit, how often and how hard.
+
+        If the chain changed during the run, each chain has its rows: see `attempt` and `phase`.
+        """
+        return snapshot(self).rules.copy()
+
+    def scalars(self, regex: str = ".*", *, superseded: bool = False) -> pd.DataFrame:
+        """`tag, step, wall_time, value` for each plain scalar whose tag `regex` matches."""
+        series = snapshot(self).scalars
+        return tables.scalars_table(
+            {tag: series[tag] for tag in matching(regex, series)}, superseded
+        )
+
+    def histograms(
+        self,
+        variable: str,
+        *,
+        at: str | None = None,
+        steps: range | None = None,
+        superseded: bool = False,
+    ) -> pd.DataFrame:
+        """`step, low, high, count, finite`: a row for each bucket of a variable's gradient.
+
+        gradwatch counts the magnitudes of a sample of elements. Other tools count signed values.
+        """
+        return tables.histograms_table(
+            snapshot(self).source, variable, at, Selection(steps, superseded)
+        )
+
+    def refresh(self) -> bool:
+        """Read what has been written since, and return whether there was anything."""
+        with self._lock:
+            if not self._files.refresh() and self._snapshot:
+                return False
+            files = self._files.files()
+            if self._attempt is not None:
+                files = only_attempt(files, self._attempt)
+            self._snapshot = Snapshot(files, self._files.lost, self._conventions)
+            return True
+
+    @property
+    def damage(self) -> list[Damage]:
+        """What could not be read: `(file, offset, bytes, cause)`."""
+        return snapshot(self).damage
+
+    def __repr__(self) -> str:
+        # To show the result of `find_runs` must not read every run in it.
+        facts = ", ".join(self._facts()) if self._snapshot else "not read yet"
+        return f"<Run {self.name!r}: {facts}>"
+
+    def _repr_html_(self) -> str:
+        outline = snapshot(self).source.outline
+        chain = " → ".join(map(str, outline.phases[-1].chain)) if outline.phases else ""
+        lines = [", ".join(self._facts()), chain, *outline.notices, self.path]
+        body = "".join(f"<br>{html.escape(line)}" for line in lines if line)
+        return f"<div><strong>Run {html.escape(self.name)}</strong>{body}</div>"
+
+    def _facts(self) -> list[str]:
+        outline = snapshot(self).source.outline
+        steps, unit = outline.steps, outline.step_unit
+        facts = [f"{unit}s {steps[0]:,} to {steps[-1]:,}" if steps else "no steps"]
+        counts = {
+            "variable": len(outline.variables),
+            "restart": len(outline.restarts),
+            "damaged span": len(self.damage),
+        }
+        return facts + [f"{n:,} {noun}{'s' * (n > 1)}" for noun, n in counts.items() if n]
+
+
+def snapshot(run: Run) -> Snapshot:
+    """The run's present state, for the other modules of this package. It is read on first use."""
+    while run._snapshot is None:
+        run.refresh()
+    return run._snapshot

@@ -1,0 +1,101 @@
+"""The plain scalars or histograms of a run by tag, and which of their points are superseded."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradwatch.events.block import Records
+from gradwatch.runs.files import LogFile
+from gradwatch.runs.outline import Restart
+
+_IN_EPOCHS = re.compile(r"(^|/)epoch_[^/]*$")
+
+
+class Series(NamedTuple):
+    """The points of one tag in one file, by step and then in the order written."""
+
+    file: LogFile
+    points: Records  # SCALAR or HISTOGRAM
+    # See `ages`.
+    age: Records
+
+
+def counts_epochs(tag: str) -> bool:
+    """Whether a tag's steps are epochs, as with Keras's `epoch_loss`."""
+    return _IN_EPOCHS.search(tag) is not None
+
+
+def ages(steps_by_file: Sequence[Records]) -> list[Records]:
+    """For each point of one series: 0 if it is current, and more if it is superseded.
+
+    A point is superseded if a later file starts at its step or before, or if its own file has that
+    step again. The points that a file has for one step get different ages, the oldest the highest.
+    """
+    found = []
+    cutoff = None
+    for steps in reversed(steps_by_file):
+        age = np.zeros(len(steps), np.int32)
+        if not (steps[1:] > steps[:-1]).all():
+            order = np.argsort(steps, kind="stable")
+            ranked = steps[order]
+            age[order] = np.searchsorted(ranked, ranked, "right") - 1 - np.arange(len(steps))
+        if cutoff is not None:
+            age += steps >= cutoff
+        if len(steps):
+            cutoff = steps.min() if cutoff is None else min(cutoff, steps.min())
+        found.append(age)
+    return found[::-1]
+
+
+def by_tag(files: Iterable[tuple[LogFile, Sequence[Records]]]) -> dict[str, list[Series]]:
+    """Sort the points of each file into series. Tags come in the order of their first points."""
+    parts: dict[str, list[tuple[LogFile, Records]]] = {}
+    for file, batches in files:
+        if not batches:
+            continue
+        points = join_records(batches)
+        # A stable sort of small integers is a radix sort.
+        keys = points["tag"].astype(np.min_scalar_type(len(file.contents.tags)))
+        order = np.argsort(keys, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
+        for group in sorted(groups, key=lambda group: int(group[0])):
+            tag = file.prefix + file.contents.tags[keys[group[0]]]
+            in_order = group[np.argsort(points["step"][group], kind="stable")]
+            parts.setdefault(tag, []).append((file, points.take(in_order)))
+    return {tag: _with_ages(found) for tag, found in parts.items()}
+
+
+def join_records(parts: Sequence[Records]) -> Records:
+    """`np.concatenate`, which is slow on records because it copies them field by field."""
+    raw: Any = f"V{parts[0].dtype.itemsize}"
+    return np.concatenate([part.view(raw) for part in parts]).view(parts[0].dtype)
+
+
+def restarts_in(tags: Iterable[Sequence[Series]]) -> tuple[Restart, ...]:
+    """Where a file takes up a series of an earlier file, or goes back over its own steps."""
+    resumed: dict[int, int] = {}
+    rewound: set[Restart] = set()
+    for parts in tags:
+        for index, (file, points, _) in enumerate(parts):
+            if index:
+                first = int(points["step"][0])
+                resumed[file.attempt] = min(first, resumed.get(file.attempt, first))
+            rewound.update(Restart(step, file.attempt) for step in _rewinds(points))
+    return tuple(sorted(rewound | {Restart(step, attempt) for attempt, step in resumed.items()}))
+
+
+def _rewinds(points: Records) -> list[int]:
+    repeats = points["step"][1:] == points["step"][:-1]
+    if not repeats.any():
+        return []
+    order = np.argsort(points["offset"], kind="stable")
+    steps, seen_before = points["step"][order], np.append(False, repeats)[order]
+    found: list[int] = steps[1:][(steps[1:] < steps[:-1]) & seen_before[1:]].tolist()
+    return found
+
+
+def _with_ages(parts: Sequence[tuple[LogFile, Records]]) -> list[Series]:
+    found = ages([points["step"] for _, points in parts])
+    return [Series(file, points, age) for (file, points), age in zip(parts, found, strict=True)]

@@ -1,0 +1,134 @@
+"""What gradwatch's own runs and other tools' runs have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from gradwatch.chain.problems import listing
+from gradwatch.events.block import ABSENT, Floats, Records
+from gradwatch.runs.outline import NORM_STATS, RAW, Outline
+
+# A tap's name, or a position in the chain.
+At = str | int
+# About how many values a stretch holds: few enough to stay in the processor's cache.
+STRETCH_CELLS = 1 << 17
+# Beside the stats, `Stretch.read` knows this one: 1 where they are estimates.
+ESTIMATED = "estimated"
+# `row` is that of the step in its stretch.
+BUCKET = np.dtype(
+    [("row", "<i8"), ("low", "<f8"), ("high", "<f8"), ("count", "<f8"), ("finite", "?")]
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Stretch(ABC):
+    """Some steps of one attempt and phase. Their stats stay on disk until they are read."""
+
+    # Equal keys mean equal stats.
+    key: Hashable
+    attempt: int
+    phase: int
+    variables: tuple[str, ...]
+    # Each has an element for each step.
+    steps: Records
+    superseded: Records
+    detail: Records
+
+    @abstractmethod
+    def read(self, at: At, stats: Sequence[str]) -> dict[str, Floats]:
+        """[steps, variables] for each stat, holding ABSENT where it was not measured.
+
+        A detail stat has rows for the detail steps only. The arrays must not be changed.
+        """
+
+    @abstractmethod
+    def histogram_rows(self, at: str, variable: str) -> Records:
+        """Which steps may have a histogram of the variable."""
+
+    @abstractmethod
+    def histograms(self, at: str, variable: str, rows: Records) -> Records:
+        """BUCKET records for the steps that `rows` marks."""
+
+    def rows_of(self, stat: str) -> Records | slice:
+        """The steps that `read` gives a row of `stat` for."""
+        return slice(None) if stat in (*NORM_STATS, ESTIMATED) else self.detail
+
+
+class Selection(NamedTuple):
+    """Which steps are wanted. None stands for all."""
+
+    steps: range | None = None
+    superseded: bool = False
+    attempt: int | None = None
+    phase: int | None = None
+
+
+class Source(ABC):
+    """The gradients of a run at one moment."""
+
+    outline: Outline
+    stretches: Sequence[Stretch]
+
+    @abstractmethod
+    def steps(self) -> pd.DataFrame:
+        """The `steps()` table, with the superseded rows, in any order."""
+
+    def select(self, wanted: Selection) -> Iterator[tuple[Stretch, Records]]:
+        """The stretches that hold wanted steps, each with a mask of those."""
+        if wanted.steps is not None and not isinstance(wanted.steps, range):
+            raise TypeError(
+                f"steps must be a range, such as range(100, 200), not {wanted.steps!r}."
+            )
+        for stretch in self.stretches:
+            if wanted.attempt in (None, stretch.attempt) and wanted.phase in (None, stretch.phase):
+                rows = within(stretch.steps, wanted.steps)
+                if not wanted.superseded:
+                    rows &= ~stretch.superseded
+                if rows.any():
+                    yield stretch, rows
+
+    def tap(self, at: str | None) -> str:
+        """The tap that `at` names, or the default one."""
+        taps = self.outline.taps
+        if at is None:
+            return taps[0] if taps else RAW
+        if taps and at not in taps:
+            raise ValueError(f"This run has no tap named {at!r}. It has {listing(taps, 10)}.")
+        return at
+
+
+def within(steps: Records, wanted: range | None) -> Records:
+    if wanted is None or not wanted:
+        return np.full(len(steps), wanted is None)
+    first, last = sorted((wanted[0], wanted[-1]))
+    inside: Records = (steps >= first) & (steps <= last)
+    if abs(wanted.step) > 1:
+        inside &= steps % abs(wanted.step) == first % abs(wanted.step)
+    return inside
+
+
+class Columns:
+    """Rearranges the columns of stretches to those of `names`."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = tuple(names)
+        self._variables = self.names
+        self._index: Records | None = None
+
+    def of(self, stretch: Stretch, grid: Records, missing: float = ABSENT) -> Records:
+        """`grid` with a column for each name along its last axis. It may be `grid` itself."""
+        if stretch.variables != self._variables:
+            places = {name: column for column, name in enumerate(stretch.variables)}
+            self._variables = stretch.variables
+            self._index = np.array([places.get(name, -1) for name in self.names], np.intp)
+        if self._index is None:
+            return grid
+        if not stretch.variables:
+            return np.full((*grid.shape[:-1], len(self.names)), missing, grid.dtype)
+        taken = grid.take(self._index, axis=-1)
+        taken[..., self._index < 0] = missing
+        return taken

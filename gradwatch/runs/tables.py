@@ -1,0 +1,172 @@
+"""The long tables of a run: stats, scalars and histograms."""
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from gradwatch.chain.problems import listing
+from gradwatch.events.block import ABSENT, Records
+from gradwatch.events.summaries import SCALAR
+from gradwatch.runs.outline import DETAIL_STATS, NORM_STATS, Variable
+from gradwatch.runs.series import Series, join_records
+from gradwatch.runs.source import BUCKET, ESTIMATED, Columns, Selection, Source, Stretch
+
+_STATS_COLUMNS = {
+    "step": np.int64,
+    "variable": np.int32,
+    "finite": np.bool_,
+    "estimated": np.bool_,
+    **dict.fromkeys(NORM_STATS, np.float64),
+    "detail": np.bool_,
+    **dict.fromkeys(DETAIL_STATS, np.float64),
+    "attempt": np.int64,
+    "superseded": np.bool_,
+}
+
+
+def variables_table(variables: Sequence[Variable]) -> pd.DataFrame:
+    sizes = [variable.size for variable in variables]
+    return pd.DataFrame(
+        {
+            "variable": pd.Series([variable.name for variable in variables], dtype=str),
+            "shape": pd.Series([variable.shape for variable in variables], dtype=object),
+            "size": pd.Series(sizes, dtype="Int64" if None in sizes else "int64"),
+            "dtype": pd.Series([variable.dtype for variable in variables], dtype=object),
+            "sparse": pd.Series([variable.sparse for variable in variables], dtype=bool),
+        }
+    )
+
+
+def stats_table(
+    selected: Iterable[tuple[Stretch, Records]], names: Sequence[str], at: str
+) -> pd.DataFrame:
+    """A row for each selected step and each of `names` that had a gradient on it."""
+    selected = list(selected) if names else []
+    # Filled in place: a table of millions of rows should not be copied. Memory that is reserved for
+    # variables with no gradient is never touched, and so costs nothing.
+    room = len(names) * sum(int(rows.sum()) for _, rows in selected)
+    table = {column: np.empty(room, dtype) for column, dtype in _STATS_COLUMNS.items()}
+    columns, filled = Columns(names), 0
+    for stretch, rows in selected:
+        free = {column: values[filled:] for column, values in table.items()}
+        filled += _fill_stats(free, stretch, rows, columns, at)
+    frame = pd.DataFrame({name: values[:filled] for name, values in table.items()}, copy=False)
+    frame["variable"] = pd.Categorical.from_codes(
+        table["variable"][:filled], pd.Index(names, dtype=str)
+    )
+    return in_step_order(frame)
+
+
+def _fill_stats(
+    table: Mapping[str, Records], stretch: Stretch, rows: Records, columns: Columns, at: str
+) -> int:
+    """Write the stretch's rows at the start of `table`, and return how many there are."""
+    grids = stretch.read(at, (*NORM_STATS, *DETAIL_STATS, ESTIMATED))
+    for stat, grid in grids.items():
+        grids[stat] = columns.of(stretch, grid if rows.all() else grid[rows[stretch.rows_of(stat)]])
+    detail_rows = stretch.detail[rows]
+    detail = np.zeros(grids["norm"].shape, bool)
+    detail[detail_rows] = np.any([grids[stat] != ABSENT for stat in DETAIL_STATS], axis=0)
+    present = (grids["norm"] != ABSENT) | (grids["rms"] != ABSENT) | detail
+    finite = np.isfinite(grids["norm"]) & np.isfinite(grids["rms"])
+    finite[detail_rows] &= (grids["norm"][detail_rows] != ABSENT) | np.isfinite(grids["max_abs"])
+
+    count = int(present.sum())
+    by_cell = {
+        "step": stretch.steps[rows, None],
+        "variable": np.arange(len(columns.names), dtype=np.int32),
+        "finite": finite,
+        "estimated": grids[ESTIMATED] == 1,
+        "detail": detail,
+        "attempt": np.int64(stretch.attempt),
+        "superseded": stretch.superseded[rows, None],
+        **{stat: _nan_if_absent(grids[stat]) for stat in NORM_STATS},
+    }
+    for column, values in by_cell.items():
+        if count == present.size:
+            table[column][:count].reshape(present.shape)[:] = values
+        else:
+            table[column][:count] = np.broadcast_to(values, present.shape)[present]
+    detail_cells = np.flatnonzero(table["detail"][:count])
+    for stat in DETAIL_STATS:
+        table[stat][:count] = np.nan
+        table[stat][detail_cells] = _nan_if_absent(grids[stat][detail[detail_rows]])
+    return count
+
+
+def _nan_if_absent(values: Records) -> Records:
+    absent = values == ABSENT
+    return np.where(absent, np.nan, values) if absent.any() else values
+
+
+def scalars_table(series: Mapping[str, Sequence[Series]], superseded: bool) -> pd.DataFrame:
+    """By tag, and then by step."""
+    parts = [(code, part) for code, found in enumerate(series.values()) for part in found]
+    lengths = [len(part.points) for _, part in parts]
+    points = join_records([np.empty(0, SCALAR), *(part.points for _, part in parts)])
+    codes = np.repeat(np.array([code for code, _ in parts], np.int32), lengths)
+    table = pd.DataFrame(
+        {
+            "tag": pd.Categorical.from_codes(codes, pd.Index(list(series), dtype=str)),
+            "step": points["step"],
+            "wall_time": points["wall_time"],
+            "value": points["value"],
+            "attempt": np.repeat(np.array([p.file.attempt for _, p in parts], np.int64), lengths),
+            "superseded": np.concatenate([np.empty(0, bool), *(p.age > 0 for _, p in parts)]),
+        }
+    )
+    if superseded:
+        return table.sort_values(["tag", "step"], kind="stable", ignore_index=True)
+    return without_superseded(table)
+
+
+def histograms_table(
+    source: Source, variable: str, at: str | None, wanted: Selection, limit: int | None = None
+) -> pd.DataFrame:
+    """A variable's histograms, on at most `limit` evenly spread steps."""
+    names, tap = source.outline.names, source.tap(at)
+    if variable not in names:
+        nearest = difflib.get_close_matches(str(variable), names, n=3, cutoff=0)
+        hint = f"The nearest names are {listing(nearest)}." if names else "It has no variables."
+        raise ValueError(f"This run has no variable named {variable!r}. {hint}")
+    selected = [(s, rows & s.histogram_rows(tap, variable)) for s, rows in source.select(wanted)]
+    if limit is not None:
+        _keep_evenly([rows for _, rows in selected], limit)
+    parts = [(s, s.histograms(tap, variable, rows)) for s, rows in selected if rows.any()]
+    buckets = join_records([np.empty(0, BUCKET), *(found for _, found in parts)])
+    table = pd.DataFrame(
+        {
+            "step": np.concatenate([np.empty(0, np.int64), *(s.steps[b["row"]] for s, b in parts)]),
+            **{column: buckets[column] for column in ("low", "high", "count", "finite")},
+            "attempt": np.repeat(
+                np.array([s.attempt for s, _ in parts], np.int64), [len(b) for _, b in parts]
+            ),
+            "superseded": np.concatenate(
+                [np.empty(0, bool), *(s.superseded[b["row"]] for s, b in parts)]
+            ),
+        }
+    )
+    return in_step_order(table)
+
+
+def _keep_evenly(masks: Sequence[Records], limit: int) -> None:
+    total = sum(int(mask.sum()) for mask in masks)
+    kept = np.zeros(total, bool)
+    kept[np.linspace(total - 1, 0, min(limit, total)).round().astype(int)] = True
+    for mask in masks:
+        marked = np.flatnonzero(mask)
+        mask[marked], kept = kept[: len(marked)], kept[len(marked) :]
+
+
+def without_superseded(table: pd.DataFrame) -> pd.DataFrame:
+    old = table["superseded"]
+    return table[~old].reset_index(drop=True) if old.any() else table
+
+
+def in_step_order(table: pd.DataFrame) -> pd.DataFrame:
+    steps = table["step"].to_numpy()
+    if (steps[1:] >= steps[:-1]).all():
+        return table
+    return table.sort_values("step", kind="stable", ignore_index=True)
