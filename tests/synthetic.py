@@ -110,7 +110,8 @@ class Attempt:
         for start in range(0, len(steps), block_steps or len(steps)):
             rows = slice(start, start + (block_steps or len(steps)))
             given = {
-                k: np.broadcast_to(v, positions[0].shape)[rows] for k, v in (details or {}).items()
+                k: np.broadcast_to(v, positions[0].shape + np.shape(v)[2:])[rows]
+                for k, v in (details or {}).items()
             }
             self.writer.add_block(self._block(steps[rows], [p[rows] for p in positions], given))
         self.writer.flush()

@@ -143,4 +143,4 @@ def _buckets(block: PackedBlock, entry: BlockEntry, position: int, column: int) 
     buckets["row"], buckets["finite"] = rows[:, None], np.isfinite(norms)[:, None]
     buckets["low"], buckets["high"] = edges[:, :-1], edges[:, 1:]
     buckets["count"] = details["histogram"][:, column]
-    return buckets[norms != ABSENT].ravel()
+    return np.ravel(buckets[norms != ABSENT])

@@ -3,14 +3,14 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from gradwatch.events.block import Records
 
 CAPACITY_BYTES = 256 << 20
 _BYTES_PER_ENTRY = 500
 
-_Value = TypeVar("_Value", bytes, Records)
+_Value = TypeVar("_Value", bound=bytes | Records)
 _entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
 _lock = threading.Lock()
 _used = 0
@@ -19,12 +19,10 @@ _used = 0
 def remember(key: Hashable, compute: Callable[[], _Value]) -> _Value:
     """What `compute` gives, or gave before. What was used longest ago makes room."""
     global _used
-    value: _Value
     with _lock:
         if key in _entries:
             _entries.move_to_end(key)
-            value = _entries[key][0]
-            return value
+            return cast(_Value, _entries[key][0])
     value = compute()
     size = (len(value) if isinstance(value, bytes) else value.nbytes) + _BYTES_PER_ENTRY
     with _lock:

@@ -32,7 +32,7 @@ def current_rules(source: Source) -> pd.DataFrame:
 def rules_of(source: Source, phases: Sequence[Phase]) -> pd.DataFrame:
     """The rows of phases that share a chain. Each variable's are those of its last phase."""
     effects = _effects(source, phases)
-    tables = []
+    tables: list[pd.DataFrame] = []
     later: set[str] = set()
     for phase in reversed(phases):
         names = {variable.name for variable in phase.variables}

@@ -103,7 +103,7 @@ class Foreign(Source):
         for tag, tap in outline.global_norm_tags.items():
             if _NORM_COLUMNS[tap] not in columns.values():
                 columns[tag] = _NORM_COLUMNS[tap]
-        for tag in filter(None, {**columns, **outline.global_norm_tags}):
+        for tag in filter(None, dict.fromkeys([*columns, *outline.global_norm_tags])):
             for file, points, age in self._scalars[tag]:
                 added = {columns[tag]: points["value"]} if tag in columns else {}
                 if tag in outline.global_norm_tags:
@@ -115,7 +115,8 @@ class Foreign(Source):
         for stretch in self.stretches:
             for tap in outline.taps:
                 grids = stretch.read(tap, ["norm", "rms", "max_abs"])
-                added = {"failed": ~np.isfinite(list(grids.values())).all(axis=(0, 2)) * 1}
+                finite = np.isfinite(list(grids.values())).all(axis=(0, 2))
+                added = {"failed": np.where(finite, 0, 1)}
                 if _NORM_COLUMNS[tap] not in columns.values():
                     total = global_norm(grids["norm"])
                     added[_NORM_COLUMNS[tap]] = np.where(total == ABSENT, np.nan, total)

@@ -4,13 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from gradwatch.chain.problems import listing
 from gradwatch.events.block import ABSENT, Floats, Records
 from gradwatch.runs.blocks import BlockStretch
+from gradwatch.runs.matching import matching
 from gradwatch.runs.outline import STATS, Phase
 from gradwatch.runs.run import Run, snapshot
 from gradwatch.runs.source import At, Columns, Selection, Source
+from gradwatch.runs.tables import stats_table
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,17 @@ def stream(
             grid if measured.all() else np.where(measured, grid, np.nan),
             measured,
         )
+
+
+def stats_in_parts(
+    run: Run, regex: str = ".*", *, at: str | None = None, superseded: bool = False
+) -> Iterator[tuple[float, pd.DataFrame]]:
+    """`Run.stats` as consecutive tables, each with the share of the run that is then done."""
+    source = snapshot(run).source
+    names, tap = matching(regex, source.outline.names), source.tap(at)
+    selected = list(source.select(Selection(superseded=superseded)))
+    for done, part in enumerate(selected, 1):
+        yield done / len(selected), stats_table([part], names, tap)
 
 
 def chain_norms(run: Run, phase: Phase, steps: range) -> ChainNorms:

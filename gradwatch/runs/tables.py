@@ -47,7 +47,9 @@ def stats_table(
     # Filled in place: a table of millions of rows should not be copied. Memory that is reserved for
     # variables with no gradient is never touched, and so costs nothing.
     room = len(names) * sum(int(rows.sum()) for _, rows in selected)
-    table = {column: np.empty(room, dtype) for column, dtype in _STATS_COLUMNS.items()}
+    table: dict[str, Records] = {
+        column: np.empty(room, dtype) for column, dtype in _STATS_COLUMNS.items()
+    }
     columns, filled = Columns(names), 0
     for stretch, rows in selected:
         free = {column: values[filled:] for column, values in table.items()}

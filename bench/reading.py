@@ -1,0 +1,213 @@
+"""How fast runs are read, and in how much memory: `python -m bench.reading`.
+
+Each measurement runs in a fresh process, after its imports, on files that the operating system has
+cached. The sides of a ratio take turns, so that a noisy machine slows both.
+"""
+
+import argparse
+import multiprocessing
+import re
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorboard_data_server
+
+import gradwatch as gw
+from gradwatch.runs import find_runs, inspection, open_run, overview, pooling
+from gradwatch.runs.matching import matching
+from tests import synthetic
+
+CHAIN = [gw.ScaleGradient([(".*/bias", 2)], verbose=False), gw.GlobalNormClip(5)]
+
+
+class Row(NamedTuple):
+    what: str
+    result: str
+    target: str
+    met: bool
+
+
+def write_run(
+    folder: Path, variables: int, steps: int, block_steps: int | None = None
+) -> synthetic.Attempt:
+    """A run with random norms and histograms, which compress no better than real ones."""
+    random = np.random.default_rng(0)
+    attempt = synthetic.Attempt(folder)
+    for start in range(0, steps, 500):
+        norms = synthetic.steady(min(500, steps - start), variables, seed=start)
+        counts = random.poisson(np.geomspace(0.001, 900, 32), (1, variables, 32))
+        options = {"loss": 1.0, "details": {"histogram": counts}, "block_steps": block_steps}
+        if start:
+            attempt.steps(norms, **options)
+        else:
+            attempt.phase(norms, chain=CHAIN, **options)
+    return attempt
+
+
+def write_scalars(folder: Path, variables: int, steps: int, form: Callable[[float], Any]) -> None:
+    """The same norms with a tag for each variable, and a record for each value."""
+    tags = [f"grad_norm/{name}" for name in synthetic.layer_names(variables)]
+    with synthetic.write_log(folder, {}).open("ab") as file:
+        for step, norms in enumerate(synthetic.steady(steps, variables).tolist()):
+            for tag, norm in zip(tags, norms, strict=True):
+                file.write(synthetic.record(step, {tag: form(norm)}))
+
+
+def rust_loader(folder: Path) -> float:
+    """The seconds that TensorBoard's Rust loader says it took, keeping every point."""
+    command = [tensorboard_data_server.server_binary(), f"--logdir={folder}", "--host=127.0.0.1"]
+    command += ["--port=0", "--reload=once", "--samples-per-plugin=scalars=all", "--verbose"]
+    pipes: Any = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as server:
+        try:
+            for line in server.stderr or ():
+                if took := re.search(r"Finished load cycle \(([\d.]+)(s|ms|µs)\)", line):
+                    return float(took[1]) * {"s": 1, "ms": 1e-3, "µs": 1e-6}[took[2]]
+        finally:
+            server.kill()
+    raise RuntimeError("TensorBoard's data server ended before it had loaded the folder.")
+
+
+def seconds(action: Callable[..., object], *arguments: object) -> float:
+    started = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - started
+
+
+def peak_megabytes() -> float:
+    """Unlike `getrusage`, this does not count what the parent process held."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def open_stats(folder: Path) -> float:
+    return seconds(lambda: open_run(folder).stats())
+
+
+def open_scalars(folder: Path) -> float:
+    return seconds(lambda: open_run(folder).scalars())
+
+
+def overview_and_heatmap(folder: Path) -> tuple[float, float]:
+    def draw() -> None:
+        run = open_run(folder)
+        pooling.extremes(run.steps()["global_norm"].to_numpy())
+        pooling.heatmap(pooling.envelope(run))
+
+    return seconds(draw), peak_megabytes()
+
+
+def interactions(folder: Path) -> dict[str, float]:
+    """What the dashboard asks of an open run, in an order that a person might."""
+    run = open_run(folder)
+    names = overview.outline(run).names
+
+    def heatmap(**options: Any) -> object:
+        return pooling.heatmap(pooling.envelope(run, **options))
+
+    actions = {
+        "the steps table": run.steps,
+        "the first heatmap": heatmap,
+        "another filter": lambda: heatmap(variables=matching(".*/kernel", names)),
+        "another step range": lambda: heatmap(steps=range(12_345, 43_210)),
+        "a narrow step range": lambda: heatmap(steps=range(20_000, 29_000)),
+        "another tap": lambda: heatmap(at="applied"),
+        "a detail stat": lambda: heatmap(stat="max_abs"),
+        "a distribution": lambda: inspection.sampled_histograms(run, names[7]),
+        "the rules table": run.rules,
+    }
+    return {name: seconds(action) for name, action in actions.items()}
+
+
+def fresh(function: Callable[[Path], Any], folder: Path) -> Any:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, (folder,))
+
+
+def spread(values: Sequence[float], unit: str) -> str:
+    return f"{statistics.median(values):.3g}{unit} ({min(values):.3g} to {max(values):.3g})"
+
+
+def speedup(what: str, pairs: Sequence[tuple[float, float]], target: float) -> Row:
+    ratios = [theirs / ours for ours, theirs in pairs]
+    ours, theirs = (statistics.median(side) for side in zip(*pairs, strict=True))
+    result = f"{spread(ratios, 'x')}: {ours:.2f} s against {theirs:.2f} s"
+    return Row(what, result, f"at least {target:g}x as fast", statistics.median(ratios) >= target)
+
+
+def at_most(what: str, values: Sequence[float], limit: float, unit: str) -> Row:
+    return Row(
+        what, spread(values, unit), f"at most {limit:g}{unit}", statistics.median(values) <= limit
+    )
+
+
+def against_rust(root: Path, rounds: int) -> Iterator[Row]:
+    write_run(root / "packed", 200, 5000)
+    forms = {"tf.summary.scalar": synthetic.tf2_scalar, "PyTorch's add_scalar": float}
+    for index, (name, form) in enumerate(forms.items()):
+        folder = root / f"scalars-{index}"
+        write_scalars(folder, 200, 5000, form)
+        times = [
+            (fresh(open_stats, root / "packed"), rust_loader(folder), fresh(open_scalars, folder))
+            for _ in range(rounds)
+        ]
+        what = f"200 variables by 5,000 steps: `stats()`, against its norms from {name}"
+        yield speedup(f"{what} in the Rust loader", [(t[0], t[1]) for t in times], 10)
+        what = f"A million points from {name}: `scalars()`, against the Rust loader"
+        yield speedup(what, [(t[2], t[1]) for t in times], 1)
+
+
+def size(root: Path, rounds: int) -> Iterator[Row]:
+    attempts = {steps: write_run(root / str(steps), 1000, steps) for steps in (10_000, 100_000)}
+    pairs = [[fresh(overview_and_heatmap, root / str(n)) for n in attempts] for _ in range(rounds)]
+    what = "1,000 variables by 100,000 steps: overview and heatmap"
+    yield at_most(what, [large[0] for _, large in pairs], 15, " s")
+    yield at_most("The same: peak memory", [large[1] for _, large in pairs], 1000, " MB")
+    yield at_most("The same: time, against 10,000 steps", [b[0] / a[0] for a, b in pairs], 11, "x")
+    yield at_most("The same: memory, against 10,000 steps", [b[1] / a[1] for a, b in pairs], 3, "x")
+    runs = {steps: open_run(root / str(steps)) for steps in attempts}
+    ratios = []
+    for _ in range(rounds * 3):
+        for attempt in attempts.values():
+            attempt.steps(synthetic.steady(100, 1000))
+        short, long = (seconds(run.refresh) for run in runs.values())
+        ratios.append(long / short)
+    yield at_most("`refresh()` of 100 new steps: after 100,000, against 10,000", ratios, 2, "x")
+
+
+def listing(root: Path, rounds: int) -> Iterator[Row]:
+    file = write_run(root / "0", 200, 5000).path
+    for index in range(1, 200):
+        (root / str(index)).mkdir()
+        (root / str(index) / file.name).hardlink_to(file)
+    yield at_most("Listing 200 runs", [seconds(find_runs, root) for _ in range(rounds)], 1, " s")
+
+
+def viewing(root: Path, rounds: int) -> Iterator[Row]:
+    write_run(root, 500, 50_000)
+    times = [fresh(interactions, root) for _ in range(rounds)]
+    for name in times[0]:
+        yield at_most(f"500 variables by 50,000 steps: {name}", [t[name] for t in times], 1, " s")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (against_rust, size, listing, viewing)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    print("| Reading | Median (range) | Target | Met |\n|---|---|---|---|")
+    for name in [options.only] if options.only else parts:
+        with tempfile.TemporaryDirectory() as root:
+            for row in parts[name](Path(root), options.rounds):
+                print(f"| {' | '.join(row[:3])} | {'yes' if row.met else 'NO'} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
