@@ -1,0 +1,120 @@
+"""NaN or Inf in a gradient."""
+
+from collections.abc import Iterator
+
+from gradwatch.chain.problems import listing
+from gradwatch.checks.finding import Evidence, Finding, Severity
+from gradwatch.checks.incidents import Incident, failed_rows, incidents_in
+from gradwatch.checks.timeline import Timeline
+from gradwatch.checks.wording import counted, gradient_of, layer_of
+
+
+def non_finite(timeline: Timeline) -> Iterator[Finding]:
+    """A finding for the first incident, and another if a later one was the first to do harm."""
+    found = [incident for incident in incidents_in(timeline) if not _is_routine(incident)]
+    if not found:
+        return
+    harmful = next((incident for incident in found if _is_harmful(incident)), None)
+    if harmful is not found[0]:
+        yield _report(timeline, found[: found.index(harmful)] if harmful else found)
+    if harmful:
+        yield _report(timeline, found[found.index(harmful) :])
+
+
+def _is_routine(incident: Incident) -> bool:
+    """A loss scaler finds its scale by overflowing. That cannot make the loss itself fail."""
+    return incident.outcome == "overflow" and not (incident.loss_failed or incident.harmed)
+
+
+def _is_harmful(incident: Incident) -> bool:
+    return bool(incident.harmed) or (incident.harmed is None and not incident.recovered)
+
+
+def _report(timeline: Timeline, group: list[Incident]) -> Finding:
+    first, last = group[0], group[-1]
+    within = (timeline.steps >= first.first_step) & (timeline.steps <= last.last_step)
+    count = int((failed_rows(timeline) & within).sum())
+    evidence: Evidence = {"failed_steps": count, "failed_first": len(first.variables)}
+    if first.nearest_clean:
+        evidence["nearest_clean_layer"] = first.nearest_clean
+    if first.outcome:
+        evidence["outcome"] = first.outcome
+    if harmed := first.harmed_trainable + first.harmed_non_trainable:
+        evidence["harmed_weights"] = ", ".join(harmed)
+    sentences = [*_origin(timeline, first), *_aftermath(first, last, count)]
+    return timeline.finding(
+        "non_finite",
+        _severity(first, last),
+        list(first.variables),
+        first.first_step,
+        " ".join(sentences),
+        " ".join(_advice(timeline, first)),
+        evidence,
+        last_step=last.last_step,
+        superseded=first.superseded,
+        stat=timeline.size_stat,
+        tap=first.tap,
+        stage=first.spread_by if first.made_by is None else first.made_by,
+    )
+
+
+def _severity(first: Incident, last: Incident) -> Severity:
+    if first.outcome is None:
+        return "info" if last.recovered else "error"
+    if first.outcome == "overflow" and last.recovered and not first.harmed:
+        return "warning"
+    return "error"
+
+
+def _origin(timeline: Timeline, incident: Incident) -> Iterator[str]:
+    chain, when = timeline.phase.chain, timeline.moment(incident.first_step)
+    subject = gradient_of(list(incident.variables))
+    if incident.made_by is not None:
+        yield f"At {when}, {chain[incident.made_by]} made {subject} NaN or Inf."
+    else:
+        yield f"At {when}, {subject} became NaN or Inf{', as did the loss' * incident.loss_failed}."
+    if incident.nearest_clean:
+        yield f"The nearest clean layer is {incident.nearest_clean!r}."
+    if incident.spread_by is not None:
+        yield f"{chain[incident.spread_by]} spread it to {counted(incident.spread_to, 'variable')}."
+
+
+def _aftermath(first: Incident, last: Incident, count: int) -> Iterator[str]:
+    if first.harmed_trainable:
+        yield f"It reached the weights of {listing(first.harmed_trainable)}."
+    elif first.outcome in ("skipped", "overflow"):
+        guard = "CheckGradient" if first.outcome == "skipped" else "The loss scaler"
+        yield f"{guard} kept it out of the trainable weights."
+    if first.harmed_non_trainable:
+        yield f"The forward pass left NaN or Inf in {listing(first.harmed_non_trainable)}."
+    if count > 1:
+        ending = f"the last being {last.last_step:,}" if last.recovered else "up to the last one"
+        yield f"{counted(count, 'step')} failed, {ending}."
+    elif last.recovered:
+        yield "Later steps were finite."
+
+
+def _advice(timeline: Timeline, incident: Incident) -> Iterator[str]:
+    chain = timeline.phase.chain
+    batch = "that step's batch" if incident.batch is None else f"batch {incident.batch}"
+    if incident.made_by is not None:
+        yield (
+            f"The raw gradient was finite: look in {chain[incident.made_by].processor} for a "
+            "division by zero or an overflow."
+        )
+    elif incident.nearest_clean and not incident.loss_failed:
+        yield (
+            f"Look at {layer_of(incident.variables[0])!r} and what follows it for an operation "
+            "whose derivative can be infinite, such as sqrt, log, a norm or a division at 0."
+        )
+    elif incident.outcome is None and incident.recovered:
+        yield "With a float16 loss scaler this is routine. Without one, look at those batches."
+    else:
+        yield (
+            f"Look in {batch} for NaN, Inf or labels out of range, and in the model and the loss "
+            "for log(0), exp of a large number or a division by 0."
+        )
+    if incident.harmed_non_trainable:
+        yield "Inference uses the damaged weights: restore them from an earlier checkpoint."
+    if incident.harmed_trainable:
+        yield "CheckGradient() at the end of the chain keeps such a step out of the weights."

@@ -1,0 +1,123 @@
+"""The steps of one phase. Checks take their baselines from these, and never from another phase."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from gradwatch.checks.finding import Evidence, Finding, Kind, Severity
+from gradwatch.checks.wording import moment
+from gradwatch.events.block import Floats, Records
+from gradwatch.runs import Run
+from gradwatch.runs.outline import Outline, Phase
+from gradwatch.runs.overview import outline
+from gradwatch.runs.source import At
+from gradwatch.runs.streaming import Chunk, stream
+
+
+@dataclass(frozen=True)
+class Timeline:
+    run: Run
+    outline: Outline
+    phase: Phase
+    # The phase's rows of `Run.steps`, superseded or not, in step order.
+    table: pd.DataFrame
+
+    @cached_property
+    def steps(self) -> Records:
+        return self.table["step"].to_numpy()
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [variable.name for variable in self.phase.variables]
+
+    def column(self, name: str) -> Floats:
+        return self.table[name].to_numpy(np.float64)
+
+    def had_outcome(self, outcome: str) -> Records:
+        return (self.table["outcome"] == outcome).to_numpy(bool)
+
+    def chunks(
+        self, stat: str | None = None, *, at: At | None = None, steps: range | None = None
+    ) -> Iterator[Chunk]:
+        """A stat, by default `size_stat`, with a column for each of `names`."""
+        stat = stat or self.size_stat
+        if self.names and stat in self.outline.stats:
+            yield from stream(
+                self.run,
+                stat,
+                at=at,
+                variables=self.names,
+                steps=steps,
+                superseded=True,
+                attempt=self.phase.attempt,
+                phase=self.phase.phase,
+            )
+
+    @property
+    def size_stat(self) -> str:
+        return self.outline.stats[0] if self.outline.stats else "norm"
+
+    def row_of(self, step: int) -> int:
+        """The first row at or after `step`, or else the last."""
+        return min(int(np.searchsorted(self.steps, step)), len(self.steps) - 1)
+
+    def position(self, step: int) -> tuple[int | None, int | None]:
+        """The epoch and the batch of a step, where they are known."""
+        row = self.row_of(step)
+        if row < 0 or self.steps[row] != step:
+            return None, None
+        epoch, batch = (self.table[name].iloc[row] for name in ("epoch", "batch"))
+        return (None if pd.isna(epoch) else int(epoch), None if pd.isna(batch) else int(batch))
+
+    def moment(self, step: int) -> str:
+        return moment(step, *self.position(step))
+
+    def finding(
+        self,
+        kind: Kind,
+        severity: Severity,
+        variables: list[str],
+        step: int,
+        message: str,
+        advice: str,
+        evidence: Evidence,
+        **where: Any,
+    ) -> Finding:
+        """A finding in this phase. Unless `where` says otherwise, it lasts to the phase's end."""
+        epoch, batch = self.position(step)
+        known: dict[str, Any] = {
+            "last_step": self.phase.last_step,
+            "epoch": epoch,
+            "batch": batch,
+            "attempt": self.phase.attempt,
+            "phase": self.phase.phase,
+            "superseded": self._is_superseded(step),
+        }
+        plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in evidence.items()}
+        return Finding(
+            kind, severity, variables, int(step), message, advice, plain, **known | where
+        )
+
+    def _is_superseded(self, step: int) -> bool:
+        later = self.table["superseded"].to_numpy()[self.steps >= step]
+        return bool(later.all()) if len(later) else self.phase.superseded
+
+
+def timelines(run: Run) -> list[Timeline]:
+    """One for each phase of each attempt, in the order written."""
+    summary, table = outline(run), run.steps(superseded=True)
+    rows = table.groupby(["attempt", "phase"]).indices
+    return [
+        Timeline(run, summary, phase, table.iloc[rows.get((phase.attempt, phase.phase), [])])
+        for phase in summary.phases
+    ]
+
+
+def spans(marked: Records) -> list[slice]:
+    """The unbroken stretches of true elements."""
+    edges = np.flatnonzero(np.diff(marked, prepend=False, append=False)).tolist()
+    return [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]

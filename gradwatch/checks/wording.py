@@ -1,0 +1,30 @@
+"""Phrases that several findings share."""
+
+from gradwatch.chain.problems import listing
+
+
+def layer_of(variable: str) -> str:
+    """`block/conv` for `block/conv/kernel`, and `block.conv` for PyTorch's `block.conv.weight`."""
+    separator = "/" if "/" in variable else "."
+    return variable.rpartition(separator)[0] or variable
+
+
+def moment(step: int, epoch: int | None = None, batch: int | None = None) -> str:
+    """`step 130 (epoch 2, batch 16)`."""
+    known = epoch is not None and batch is not None
+    return f"step {step:,}" + (f" (epoch {epoch}, batch {batch})" if known else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def times(factor: float) -> str:
+    """`3.5 times`, `1,200 times` or `4e+09 times`."""
+    rounded = float(f"{factor:.2g}")
+    return f"{rounded:,.0f} times" if 10 <= rounded < 1e6 else f"{rounded:g} times"
+
+
+def gradient_of(variables: list[str]) -> str:
+    """The subject of a sentence, which is singular however many variables there are."""
+    return f"the gradient of {listing(variables)}" if variables else "the gradient"
