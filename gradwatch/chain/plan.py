@@ -86,21 +86,23 @@ def make_plan(
     return tuple(stages)
 
 
-def complaints(plan: Sequence[Stage], names: Sequence[str]) -> Iterator[str]:
+def complaints(plan: Sequence[Stage], names: Sequence[str]) -> list[str]:
     """A message for each pattern that has no effect."""
-    for stage in plan:
-        for rule in stage.rules:
-            subject = f"{stage.processor} pattern {rule.pattern!r}"
-            if not rule.matched:
-                fix = suggest_fix(rule.pattern, names)
-                yield f"{subject} matches none of {len(names)} variables. {fix}".strip()
-            elif rule.wholly_shadowed and rule.pattern != ".*":
-                yield (
-                    f"{subject} matches only variables that an earlier row took "
-                    f"({listing(rule.shadowed)}). The first match wins: move it up."
-                )
-            elif rule.wholly_shadowed and rule.factor is not None:
-                yield f"{subject} has no variable left: earlier rows took them all. Remove it."
+    messages = (complaint(stage, rule, names) for stage in plan for rule in stage.rules)
+    return [message for message in messages if message]
+
+
+def complaint(stage: Stage, rule: Rule, names: Sequence[str], hint: str = "") -> str | None:
+    subject = f"{stage.processor} pattern {rule.pattern!r}"
+    if not rule.matched:
+        fix = suggest_fix(rule.pattern, names)
+        return f"{subject} matches none of {len(names)} variables. {fix} {hint}".strip()
+    if rule.wholly_shadowed:
+        return (
+            f"{subject} matches only variables that an earlier row took "
+            f"({listing(rule.shadowed)}). The first match wins: move it up, or remove it."
+        )
+    return None
 
 
 def _rules(

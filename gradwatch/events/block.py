@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float64]
 Records = NDArray[Any]
 
-# In place of a norm: the variable had no gradient here. A norm is NaN or Inf only if an element was.
+# In place of a norm: the variable had no gradient here. NaN and Inf mean that an element was so.
 ABSENT = -1.0
 # In place of an epoch or a batch outside `fit`.
 UNKNOWN = -1

@@ -1,0 +1,117 @@
+"""What a detail step adds to the norms: more stats of each gradient, and its histogram."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from gradwatch.events.block import HISTOGRAM_BINS, HISTOGRAM_SAMPLE
+from gradwatch.training import tensors
+from gradwatch.training.flow import Flow
+from gradwatch.training.names import backing
+from gradwatch.training.tensors import Bundles
+
+# The columns of `gradient_details`. The histogram's bins follow them.
+GRADIENT_COLUMNS = ("abs_sum", "max_abs", "nonzero_count", "nan_count", "inf_count", "top_exponent")
+GRADIENT_WIDTH = len(GRADIENT_COLUMNS) + HISTOGRAM_BINS
+
+# A sparse gradient up to this size is simply made dense on a detail step.
+_LARGE_TABLE = 1 << 16
+_FLOAT64_BIAS = 1023
+_FLOAT64_NON_FINITE = 2047
+
+
+def is_large_table(flow: Flow, name: str) -> bool:
+    return isinstance(flow.gradients[name], tf.IndexedSlices) and flow.size(name) > _LARGE_TABLE
+
+
+def detail_elements(flow: Flow, name: str) -> tf.Tensor:
+    """A gradient's elements; of a large sparse one, only those of the rows that were looked up."""
+    gradient = flow.gradients[name]
+    if is_large_table(flow, name):
+        return tensors.elements(gradient)
+    return tensors.dense(gradient, backing(flow.variables[name]))
+
+
+def gradient_details(flow: Flow) -> tf.Tensor:
+    """float64 [variables, GRADIENT_WIDTH]. Rows of variables with no gradient are zeros."""
+    nothing = tf.zeros([len(flow.variables), GRADIENT_WIDTH], tf.float64)
+    names = [name for name in flow.present if flow.size(name)]
+    if not names:
+        return nothing
+    flow = flow.unscaled()
+    elements = [detail_elements(flow, name) for name in names]
+    bundles = Bundles.of(elements)
+    magnitudes = [tf.abs(tensors.measurable(matrix)) for matrix in bundles.stack(elements)]
+
+    def by_variable(results: Sequence[tf.Tensor]) -> tf.Tensor:
+        return bundles.collect([tf.cast(result, tf.float64) for result in results])
+
+    def careful() -> list[tf.Tensor]:
+        return [
+            by_variable([tf.reduce_sum(tf.cast(m, tf.float64), 1) for m in magnitudes]),
+            by_variable([_count(tf.math.is_nan(m)) for m in magnitudes]),
+            by_variable([_count(tf.math.is_inf(m)) for m in magnitudes]),
+        ]
+
+    # A finite sum proves that there is nothing to count, which spares most steps three passes.
+    sums = by_variable([tf.reduce_sum(m, 1) for m in magnitudes])
+    zeros = tf.zeros_like(sums)
+    sums, nans, infs = tensors.branch(
+        tf.reduce_all(tf.math.is_finite(sums)), lambda: [sums, zeros, zeros], careful
+    )
+    largest = by_variable([tf.reduce_max(m, 1) for m in magnitudes])
+    nonzero = by_variable([_count(tf.not_equal(m, 0)) for m in magnitudes])
+    histograms = bundles.collect([_histogram(sample(m)) for m in magnitudes])
+    rows = tf.concat([tf.stack([sums, largest, nonzero, nans, infs], 1), histograms], 1)
+    return tensors.fill_in(rows, flow.places(names), nothing)
+
+
+def _count(mask: tf.Tensor) -> tf.Tensor:
+    wide = (mask.shape[1] or 0) > tf.int32.max
+    return tf.reduce_sum(tf.cast(mask, tf.int64 if wide else tf.int32), 1)
+
+
+def sample(matrix: tf.Tensor) -> tf.Tensor:
+    """At most HISTOGRAM_SAMPLE of each row's elements, as float64. NaN pads a row of unknown size."""
+    size = matrix.shape[1]
+    if size is None:
+        length = tf.shape(matrix, tf.int64)[1]
+        places = tf.range(HISTOGRAM_SAMPLE, dtype=tf.int64)
+        # An odd stride keeps clear of the usual widths of a row, so as to visit every column.
+        places *= tf.bitwise.bitwise_or(tf.maximum(length // HISTOGRAM_SAMPLE, 1), 1)
+        padded = tf.pad(matrix, [[0, 0], [0, 1]], constant_values=math.nan)
+        matrix = tf.gather(padded, tf.minimum(places, length), axis=1)
+    elif size > HISTOGRAM_SAMPLE:
+        matrix = tf.gather(matrix, _spread(size), axis=1)
+    return tf.cast(matrix, tf.float64)
+
+
+def _spread(size: int) -> Any:
+    """Distinct places, evenly spread. A plain stride could see a single column of a kernel."""
+    stride = round(size * 0.6180339887)
+    while math.gcd(stride, size) != 1:
+        stride += 1
+    return np.sort(np.arange(HISTOGRAM_SAMPLE, dtype=np.int64) * stride % size)
+
+
+def _histogram(magnitudes: tf.Tensor) -> tf.Tensor:
+    """Each row's top exponent and counts, as `gradwatch.events.block.histogram_edges` has them."""
+    # The exponent's own bits are exact at a bin's edge, where a logarithm would round.
+    bits = tf.bitwise.right_shift(tf.bitcast(magnitudes, tf.int64), 52)
+    exponents = tf.cast(tf.bitwise.bitwise_and(bits, _FLOAT64_NON_FINITE), tf.int32)
+    finite = exponents < _FLOAT64_NON_FINITE
+    top = tf.reduce_max(tf.where(finite, exponents, 0), 1, keepdims=True)
+    bins = tf.maximum(exponents - top + (HISTOGRAM_BINS - 1), 1) * tf.sign(exponents)
+    top_exponent = tf.cast(top - (_FLOAT64_BIAS - 1), tf.float64)
+    return tf.concat([top_exponent, count_bins(bins, finite, HISTOGRAM_BINS)], 1)
+
+
+def count_bins(bins: tf.Tensor, counted: tf.Tensor, width: int) -> tf.Tensor:
+    """For each row, how many of its `counted` elements fall in each bin."""
+    rows = bins.shape[0]
+    segments = tf.where(counted, bins + np.arange(rows, dtype=np.int32)[:, None] * width, -1)
+    counts = tf.math.unsorted_segment_sum(tf.ones_like(bins, tf.float64), segments, rows * width)
+    return tf.reshape(counts, [rows, width])

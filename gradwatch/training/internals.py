@@ -1,0 +1,108 @@
+"""Every private name of TensorFlow and Keras that gradwatch relies on.
+
+The optimizer's are checked when attaching, so that a release which moves one gives a clear error.
+"""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+from tensorflow.python.ops import control_flow_util
+
+ALL_REDUCE = "_all_reduce_sum_gradients"
+CLIP = "_clip_gradients"
+DECAY = "_apply_weight_decay"
+CURRENT_RATE = "_get_current_learning_rate"
+_KERAS_NAMES = (
+    ALL_REDUCE,
+    CLIP,
+    DECAY,
+    CURRENT_RATE,
+    "_get_variable_index",
+    "_iterations",
+    "_trainable_variables",
+)
+
+
+def check_backend() -> None:
+    backend = keras.backend.backend()
+    if backend != "tensorflow":
+        raise RuntimeError(
+            f"gradwatch records only on Keras's TensorFlow backend, and this is {backend!r}. "
+            "Set KERAS_BACKEND=tensorflow before importing Keras."
+        )
+
+
+def check_keras_optimizer(optimizer: Any) -> None:
+    missing = [name for name in _KERAS_NAMES if not hasattr(optimizer, name)]
+    if missing:
+        raise RuntimeError(
+            f"gradwatch cannot attach to the optimizers of Keras {keras.__version__}, which lack "
+            f"{', '.join(missing)}. Upgrade gradwatch, or install Keras 3.16."
+        )
+
+
+def in_xla() -> bool:
+    if tf.executing_eagerly():
+        return False
+    return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
+
+
+def creation_order(variable: tf.Variable) -> int:
+    serial = str(getattr(variable, "_unique_id", "")).rpartition("_")[2]
+    return int(serial) if serial.isdigit() else 0
+
+
+def sublayers(layer: Any) -> list[Any]:
+    """The layers directly below a Keras 3 or `tf_keras` layer."""
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def steps_per_execution(model: Any) -> int:
+    steps = getattr(model, "_steps_per_execution", None)  # a variable in `tf_keras`
+    return int(getattr(model, "steps_per_execution", 1) or 1) if steps is None else int(steps)
+
+
+def strategy_of(optimizer: Any) -> tf.distribute.Strategy:
+    return getattr(optimizer, "_distribution_strategy", None) or tf.distribute.get_strategy()
+
+
+def built_variables(optimizer: Any) -> list[Any]:
+    return list(optimizer._trainable_variables)
+
+
+def calls_taken(optimizer: Any) -> Any:
+    """Unlike `iterations`, this counts each micro-batch of Keras's own accumulation."""
+    return optimizer._iterations
+
+
+def accumulator(optimizer: Any, variable: Any) -> Any:
+    return optimizer._accumulated_gradients[optimizer._get_variable_index(variable)]
+
+
+def legacy_loss_tracker(model: Any) -> Any:
+    """`tf_keras` leaves this out of `model.metrics` until the first step."""
+    return getattr(getattr(model, "compiled_loss", None), "_loss_metric", None)
+
+
+def legacy_build(optimizer: Any, variables: list[Any]) -> None:
+    (getattr(optimizer, "build", None) or optimizer._create_all_weights)(variables)
+
+
+def legacy_rate(optimizer: Any) -> Any:
+    """The rate of a `tf_keras` or `tf.compat.v1` optimizer: a value, a schedule or a function."""
+    if hasattr(optimizer, "_decayed_lr"):
+        return optimizer._decayed_lr(tf.float32)
+    return getattr(optimizer, "_lr", getattr(optimizer, "_learning_rate", None))
+
+
+def legacy_clip(optimizer: Any, gradients: list[Any], variables: list[Any]) -> list[Any]:
+    if hasattr(optimizer, CLIP):
+        return list(optimizer._clip_gradients(gradients))
+    pairs = optimizer._transform_gradients(list(zip(gradients, variables, strict=True)))
+    return [gradient for gradient, _ in pairs]
+
+
+def legacy_settings(optimizer: Any) -> dict[str, Any]:
+    """A `tf.compat.v1` optimizer has no config, only attributes such as `_epsilon`."""
+    return {key.lstrip("_"): value for key, value in vars(optimizer).items()}

@@ -1,0 +1,63 @@
+"""Conditions that are a tensor, or a plain bool where the answer is known while tracing.
+
+A step with no check, no accumulation and no loss scaler then has no branch around its update.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+Condition = tf.Tensor | bool
+
+
+def both(a: Condition, b: Condition) -> Condition:
+    if isinstance(a, bool):
+        return b if a else False
+    return both(b, a) if isinstance(b, bool) else a & b
+
+
+def either(a: Condition, b: Condition) -> Condition:
+    if isinstance(a, bool):
+        return True if a else b
+    return either(b, a) if isinstance(b, bool) else a | b
+
+
+def negate(a: Condition) -> Condition:
+    return not a if isinstance(a, bool) else ~a
+
+
+def choose(condition: Condition, if_true: tf.Tensor, if_false: tf.Tensor) -> tf.Tensor:
+    if isinstance(condition, bool):
+        return if_true if condition else if_false
+    return tf.where(condition, if_true, if_false)
+
+
+def run_if(
+    condition: Condition,
+    action: Callable[[], list[Any]],
+    otherwise: Callable[[], list[Any]] = list,
+) -> list[Any]:
+    """Run an action for its effects. In graph mode, what must follow depends on the ops returned."""
+    if isinstance(condition, bool) or tf.executing_eagerly():
+        return operations(action() if condition else otherwise())
+
+    def finished(chosen: Callable[[], list[Any]]) -> tf.Tensor:
+        with tf.control_dependencies(operations(chosen())):
+            return tf.identity(condition)
+
+    return [tf.cond(condition, lambda: finished(action), lambda: finished(otherwise))]
+
+
+def operations(results: list[Any]) -> list[Any]:
+    """Those of `results` that a control dependency can wait for."""
+    if tf.executing_eagerly():
+        return []
+    return [getattr(result, "op", result) for result in tf.nest.flatten(results) if _is_op(result)]
+
+
+def _is_op(result: Any) -> bool:
+    if isinstance(result, tf.Variable):
+        # In a tf.function, assignments keep their order by themselves.
+        return not tf.compat.v1.executing_eagerly_outside_functions()
+    return isinstance(result, tf.Operation) or tf.is_symbolic_tensor(result)

@@ -1,0 +1,54 @@
+"""L2 norms that are right over the whole range of floats.
+
+A norm is NaN or Inf exactly when an element is, so the norms double as the check for those.
+"""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from gradwatch.training.tensors import Bundles, arrange, branch, measurable
+
+# Up to this size, the careful way costs no more than the fast one. Gradients that are exactly
+# zero are mostly small ones, and would otherwise send all the others down the careful way.
+_SMALL = 4096
+# Squares under 1e-38 vanish in float32. With a mean square above this, they cannot matter.
+_SAFE_MEAN_SQUARE = 1e-31
+
+
+def norms(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The norm of each, as one float64 vector."""
+    small, large = [], []
+    for index, tensor in enumerate(tensors):
+        size = tensor.shape.num_elements()
+        careful = tensor.dtype != tf.float32 or (size is not None and size <= _SMALL)
+        (small if careful else large).append(index)
+    parts = [
+        measure([tensors[index] for index in group])
+        for measure, group in ((careful_norms, small), (_fast_norms, large))
+        if group
+    ]
+    return arrange(parts, small + large)
+
+
+def _fast_norms(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """One pass in float32, and another only if that left its range."""
+    halves = tf.cast(tf.raw_ops.Pack(values=[tf.nn.l2_loss(t) for t in tensors]), tf.float64)
+    floors = [_SAFE_MEAN_SQUARE * (t.shape.num_elements() or 1e9) for t in tensors]
+    in_range = tf.reduce_all(tf.math.is_finite(halves) & (halves > floors))
+    return branch(in_range, lambda: tf.sqrt(2 * halves), lambda: careful_norms(tensors))
+
+
+def careful_norms(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    bundles = Bundles.of(tensors)
+    return bundles.collect([row_norms(matrix) for matrix in bundles.stack(tensors)])
+
+
+def row_norms(matrix: tf.Tensor) -> tf.Tensor:
+    matrix = measurable(matrix)
+    if matrix.dtype != tf.float64:
+        return tf.math.reduce_euclidean_norm(tf.cast(matrix, tf.float64), axis=1)
+    # There is no wider type to square in, so measure in units of the largest element.
+    largest = tf.reduce_max(tf.abs(matrix), axis=1)
+    unit = tf.where(tf.math.is_finite(largest) & (largest > 0), largest, 1)
+    return unit * tf.math.reduce_euclidean_norm(matrix / unit[:, None], axis=1)

@@ -1,0 +1,217 @@
+"""The host's side of one optimizer: takes the rings' rows, and writes them to one run."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradwatch.chain import arguments
+from gradwatch.events.block import UNKNOWN
+from gradwatch.events.manifest import Audit, Manifest
+from gradwatch.training import modes
+from gradwatch.training.alarms import Alarms
+from gradwatch.training.assembly import Stretch, assemble, make_manifest
+from gradwatch.training.attempts import Start, Trainee, locate
+from gradwatch.training.front import Front
+from gradwatch.training.hook import Hook
+from gradwatch.training.layout import Layout
+from gradwatch.training.marks import Mark, annotate
+from gradwatch.training.names import backing
+from gradwatch.training.outputs import print_gradients, write_summaries
+from gradwatch.training.state import Settings
+from gradwatch.training.tape import Take, Tape
+
+_NOT_RECORDED = (
+    "The optimizer took steps that gradwatch did not see. A tf.function that was traced before "
+    "gradwatch was attached records nothing: make its first call inside the `with` block."
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    detail_every: int
+    initial_step: int | None
+    verbose: bool
+    session: Any = None
+    least_room: int = 0
+
+    def __post_init__(self) -> None:
+        arguments.whole(self.detail_every, "detail_every")
+        if self.initial_step is not None:
+            arguments.whole(self.initial_step, "initial_step", minimum=0)
+
+
+class Recorder:
+    """Between `start` and `stop`, only the drain's thread may call `drain`."""
+
+    def __init__(
+        self, hook: Hook, front: Front, folder: Callable[[], Path], options: Options
+    ) -> None:
+        """Under `fit`, only the first step shows which `folder` is this optimizer's."""
+        self.hook, self.front, self.folder = hook, front, folder
+        self.chief = modes.is_chief(front)
+        self.alarms = Alarms(hook, options.verbose and self.chief)
+        # For the training thread to give, so that warning filters and tracebacks work as usual.
+        self.warnings: deque[str] = deque()
+        self.recorded = 0
+        self._options = options
+        self._info = front.info()
+        self._warned: set[str] = set()
+        self._manifests: dict[Layout, tuple[object, Manifest]] = {}
+
+    def start(self, epoch: int = UNKNOWN) -> None:
+        """Call this just before the first step, once any checkpoint is restored."""
+        hook, options = self.hook, self._options
+        hook.settings = Settings(True, options.detail_every, 0, options.least_room, options.session)
+        if hook.state:
+            hook.state.restart(hook.settings)
+        self._seen = self._drained = self._last_marked = self.calls()
+        self._iterations = self._counter()
+        self._trainee = self._describe(epoch, hook.names.of(self.front.variables()))
+        self._place(locate(self._trainee, options.initial_step))
+
+    def stop(self) -> None:
+        self.hook.settings = Settings()
+        if self.hook.state:
+            self.hook.state.configure(self.hook.settings)
+
+    def calls(self) -> int:
+        state = self.hook.state
+        return int(state.memory.fetch(state.calls)) if state else 0
+
+    def room(self) -> float:
+        """How many calls may pass between two drains."""
+        return min((t.room(self._options.detail_every) for t in self._tapes()), default=math.inf)
+
+    @property
+    def has_warned(self) -> bool:
+        return bool(self._warned)
+
+    def warn_once(self, message: str, topic: str | None = None) -> None:
+        if (topic or message) not in self._warned:
+            self._warned.add(topic or message)
+            self.warnings.append(message)
+
+    def drain(self, marks: list[Mark], *, idle: bool, closing: bool) -> None:
+        """Write the finished calls. `idle` says that the training thread is waiting for us.
+
+        Otherwise a call's mark may be on its way, so a call without one waits for the next drain.
+        """
+        calls = self.calls()
+        limit = calls if idle else max(self._seen, marks[-1].calls if marks else 0)
+        by_layout: dict[Layout, list[Take]] = {}
+        for tape in self._tapes():
+            if len((take := tape.take(limit)).norms):
+                by_layout.setdefault(tape.layout, []).append(take)
+        if by_layout and not self.recorded:
+            self._confirm_start(by_layout)
+        stretches = [self._assemble(layout, takes, marks) for layout, takes in by_layout.items()]
+        self._check_complete(stretches, limit - self._drained, idle=idle)
+        audit, damage = self.alarms.audit(limit - 1 + self._offset, urgent=closing)
+        if damage:
+            self.warn_once(damage, "damage")
+        try:
+            if self.chief and self.recorded:
+                for (layout, takes), stretch in zip(by_layout.items(), stretches, strict=True):
+                    self._write_steps(layout, takes, stretch)
+                self._write_rest(marks, audit, closing=closing)
+        except OSError as error:
+            self.warn_once(
+                f"gradwatch cannot write to {str(self.folder())!r}: {error.strerror or error}. "
+                "Training goes on. Steps are missing from the run until writing works again.",
+                "write",
+            )
+        self._seen, self._drained = calls, limit
+
+    def _tapes(self) -> list[Tape]:
+        return self.hook.state.tapes if self.hook.state else []
+
+    def _counter(self) -> int:
+        counter, session = self.front.counter(None), self._options.session
+        if counter is None:
+            return 0
+        return int(counter.numpy() if session is None else session.run(counter))
+
+    def _describe(self, epoch: int, names: Sequence[str]) -> Trainee:
+        owners = [backing(self.hook.names.variables[name]) for name in names]
+        owners += [] if self.hook.model is None else [self.hook.model]
+        return Trainee(
+            self.folder(), self._iterations, epoch, frozenset(names), self.front.inner, owners
+        )
+
+    def _place(self, start: Start) -> None:
+        self._start, self._offset = start, start.step - self._drained
+        self.hook.settings = replace(self.hook.settings, offset=self._offset)
+        if self.hook.state:
+            self.hook.state.configure(self.hook.settings)
+
+    def _confirm_start(self, by_layout: dict[Layout, list[Take]]) -> None:
+        """A checkpoint may have been restored since `start`, or as the optimizer was built."""
+        takes = [take for takes in by_layout.values() for take in takes]
+        self._iterations = int(min(takes, key=lambda t: t.facts.call[0]).facts.iterations_before[0])
+        trainee = self._describe(self._trainee.epoch, next(iter(by_layout)).columns)
+        if trainee != self._trainee:
+            self._place(locate(trainee, self._options.initial_step))
+        self._trainee = trainee
+        if self._start.warning and self.chief:
+            self.warn_once(self._start.warning)
+
+    def _assemble(self, layout: Layout, takes: Sequence[Take], marks: list[Mark]) -> Stretch:
+        known = len(layout.columns), layout.seen_dropped, layout.sparse
+        if layout not in self._manifests or self._manifests[layout][0] != known:
+            made = make_manifest(layout, self.hook.names, self._info, self._options.detail_every)
+            self._manifests[layout] = known, made
+        manifest = self._manifests[layout][1]
+        with np.errstate(all="ignore"):
+            stretch = assemble(manifest, takes, self._offset)
+        annotate(stretch.block.steps, stretch.facts.call, marks)
+        self.recorded += len(stretch.facts.call)
+        self.alarms.inspect(layout, stretch)
+        if self.chief:
+            print_gradients(layout, manifest, stretch.block)
+        return stretch
+
+    def _check_complete(self, stretches: list[Stretch], expected: int, *, idle: bool) -> None:
+        if sum(len(stretch.facts.call) for stretch in stretches) < expected:
+            self.warn_once(
+                f"More than {self.room()} steps ran before gradwatch could fetch them, and the "
+                "earliest are missing from the run. Call watcher.step() more often."
+            )
+        elif self.front.owns_counter and len(stretches) == 1:
+            facts = stretches[0].facts
+            if (facts.iterations_before > np.append(self._iterations, facts.iterations[:-1])).any():
+                self.warn_once(_NOT_RECORDED)
+        for stretch in stretches:
+            self._iterations = int(stretch.facts.iterations[-1])
+        if idle and not self.recorded and self._counter() != self._iterations:
+            self.warn_once(_NOT_RECORDED)
+
+    def _write_steps(self, layout: Layout, takes: Sequence[Take], stretch: Stretch) -> None:
+        attempt, manifest = self._start.attempt, self._manifests[layout][1]
+        attempt.next_step = int(stretch.block.steps["step"][-1]) + 1
+        attempt.iterations = self._iterations
+        writer, manifest_id = attempt.begin(manifest, self._trainee, self.warn_once)
+        writer.add_block(replace(stretch.block, manifest_id=manifest_id))
+        write_summaries(writer, layout, manifest, takes, stretch)
+
+    def _write_rest(self, marks: list[Mark], audit: Audit | None, *, closing: bool) -> None:
+        writer = self._start.attempt.writer
+        if writer is None:
+            return
+        for mark in marks:
+            scalars = dict(mark.scalars)
+            if mark.loss is not None and self._last_marked < mark.calls <= self._drained:
+                scalars["loss"] = mark.loss  # its step is already written
+            if scalars:
+                step = max(mark.calls - 1 + self._offset, self._start.step)
+                writer.add_scalars(step, mark.wall_time, scalars)
+            self._last_marked = mark.calls
+        if audit:
+            writer.add_audit(audit)
+        if closing:
+            writer.repeat_manifest()
+        writer.flush()
