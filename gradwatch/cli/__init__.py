@@ -1,1 +1,41 @@
-"""The `gradwatch` command."""
+"""The `gradwatch` command. Each command imports what is slow only when it runs."""
+
+from typing import Annotated
+
+import typer
+
+from gradwatch import __version__
+from gradwatch.cli.export import export
+from gradwatch.cli.report import report
+from gradwatch.cli.serve import serve
+
+__all__ = ["app", "main"]
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _command in (serve, report, export):
+    app.command()(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"gradwatch {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """A flight recorder for gradients in TensorFlow and Keras."""
+
+
+def main() -> None:
+    app(prog_name="gradwatch")

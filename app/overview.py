@@ -1,0 +1,74 @@
+"""The verdict and the findings, and then the whole model over time."""
+
+import streamlit as st
+from widgets import cached, findings, show, url
+from widgets.scene import Scene
+
+from gradwatch.charts import markup
+from gradwatch.charts.history import History
+from gradwatch.charts.tables import damage_table, findings_table
+from gradwatch.charts.text import printable
+from gradwatch.runs.overview import epoch_tags, scalar_tags
+
+_FINDINGS_IN_VIEW = 3
+
+
+def draw(scene: Scene) -> None:
+    # The charts are drawn first, so that they do not wait for the checks.
+    answer = st.container()
+    for notice in scene.outline.notices:
+        show.note(notice)
+    history = History(scene.run, scene.steps)
+    if url.text("finding").startswith("damaged_file"):
+        _damage(scene)
+        _charts(history)
+    else:
+        _charts(history)
+        _damage(scene)
+    _scalars(scene, history)
+    with answer, show.problems():
+        if url.text("finding") and findings.followed(scene):
+            back = url.parameters(("run", "tag"), {})
+            st.page_link(scene.pages["overview"], label="All findings", query_params=back)
+        else:
+            _answer(scene)
+
+
+def _answer(scene: Scene) -> None:
+    found = cached.findings(scene.run)
+    st.html(markup.verdict(found, scene.outline))
+    findings.linked(scene, found[:_FINDINGS_IN_VIEW])
+    if more := found[_FINDINGS_IN_VIEW:]:
+        with st.expander(f"{len(more)} more"):
+            findings.linked(scene, more, _FINDINGS_IN_VIEW)
+    if found:
+        show.download(findings_table(found), "findings")
+
+
+def _charts(history: History) -> None:
+    charts = history.charts()
+    if url.text("finding").startswith("loss_scale") and "loss-scale" in charts:
+        charts = {"loss-scale": charts["loss-scale"], **charts}
+    keys = list(charts)
+    # The first has a row to itself, and the others come in pairs.
+    for row in [keys[:1], *(keys[start : start + 2] for start in range(1, len(keys), 2))]:
+        for column, key in zip(st.columns(len(row) or 1), row, strict=False):
+            with column:
+                show.over_steps(charts[key], key)
+
+
+def _damage(scene: Scene) -> None:
+    if scene.run.damage:
+        show.heading("Damage", "These bytes could not be read. Everything around them was.")
+        show.table(damage_table(scene.run), "damage")
+
+
+def _scalars(scene: Scene, history: History) -> None:
+    shown = {scene.outline.loss_tag, scene.outline.learning_rate_tag}
+    shown |= set(scene.outline.global_norm_tags)
+    if tags := [tag for tag in scalar_tags(scene.run) if tag not in shown]:
+        tag = url.choice("Other scalars", "scalar", tags, printable)
+        draw_chart = show.chart if tag in epoch_tags(scene.run) else show.over_steps
+        draw_chart(history.scalar(tag), "scalar")
+    if len(history.table):
+        show.download(history.table, "steps")

@@ -1,0 +1,87 @@
+"""Every variable over time and depth, and a closer look at a few."""
+
+import dataclasses
+
+import numpy as np
+import streamlit as st
+from widgets import findings, scoping, show, url
+from widgets.scene import Scene
+
+from gradwatch.charts import close_up, depth, grid
+from gradwatch.charts.history import History
+from gradwatch.charts.scope import Scope, Slice
+from gradwatch.charts.tables import variables_table
+from gradwatch.charts.text import printable
+
+
+def draw(scene: Scene) -> None:
+    findings.followed(scene)
+    for notice in scene.outline.notices:
+        show.note(notice)
+    if not scene.outline.variables:
+        for key, chart in list(History(scene.run, scene.steps).charts().items())[:1]:
+            show.over_steps(chart, key)
+        return
+    scope, pool = scoping.controls(scene)
+    chosen = [name for name in url.texts("var") if name in scene.outline.names]
+    with show.progress("Reading the steps") as report:
+        scope = dataclasses.replace(scope, progress=report)
+        heatmap = grid.heatmap(scope, pool, chosen)
+    show.chart(heatmap, "heatmap", lambda box: scoping.zoom(scene, scope, box))
+    if scope.is_empty:
+        return
+    moment = scope.at_step(url.whole("step"))
+    _close_up(scope, chosen[: close_up.MAX_LINES] or _largest(scope))
+    _depth(scope, moment)
+    _table(scope, moment)
+
+
+def _largest(scope: Scope) -> list[str]:
+    peaks = np.fmax.reduce(scope.pooled.high, axis=1, initial=0)
+    return [scope.variables[peaks.argmax()]]
+
+
+def _close_up(scope: Scope, chosen: list[str]) -> None:
+    st.multiselect(
+        "Look closer at",
+        list(dict.fromkeys([*scope.variables, *chosen])),
+        format_func=printable,
+        max_selections=close_up.MAX_LINES,
+        select_all=False,
+        **url.bound("var", chosen),
+    )
+    lines, distributions = st.columns(2)
+    with lines:
+        show.over_steps(close_up.variable_lines(scope.only(chosen)), "lines")
+    with distributions:
+        slot = st.container()
+        shown = chosen[0]
+        if len(chosen) > 1:
+            shown = st.selectbox("Distribution of", chosen, format_func=printable)
+        with slot:
+            show.chart(close_up.distribution(scope, shown), "distribution")
+
+
+def _depth(scope: Scope, moment: Slice) -> None:
+    show.chart(depth.depth_profile(scope, moment), "depth")
+    steps = range(scope.pooled.first_steps[0], scope.pooled.last_steps[-1] + 1)
+    if url.fits_slider(steps):
+        st.slider("Profile at step", steps[0], steps[-1], **url.bound("step", moment.step))
+
+
+def _table(scope: Scope, moment: Slice) -> None:
+    table = variables_table(scope, moment)
+
+    def choose() -> None:
+        rows = st.session_state["variable-rows"]["selection"]["rows"]
+        url.update(var=[scope.variables[row] for row in rows[: close_up.MAX_LINES]])
+
+    show.heading("All variables", "Click a header to sort. Tick rows to look closer at them.")
+    show.table(
+        table,
+        "variables",
+        {"trend": st.column_config.LineChartColumn("trend (log)", color="#3d7fe0")},
+        export=table.drop(columns="trend"),
+        key="variable-rows",
+        on_select=choose,
+    )

@@ -1,0 +1,1 @@
+"""What the pages share. Streamlit puts the folder above on `sys.path`."""

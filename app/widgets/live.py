@@ -1,0 +1,62 @@
+"""Redraws the page when a run on it grows, or when the folder gains a run."""
+
+import contextlib
+import time
+from dataclasses import dataclass, field
+
+import streamlit as st
+
+from gradwatch.cli.library import Library
+from gradwatch.runs import Run
+from gradwatch.runs.overview import version
+from widgets import url
+
+_POLL_SECONDS = 2
+# A page that is slow to draw is redrawn less often, so that it still answers clicks.
+_REST_PER_SECOND_OF_DRAWING = 3
+
+
+@dataclass
+class _Drawn:
+    names: list[str]
+    # By run: the version on the page, or None if it could not be read.
+    versions: dict[Run, int | None] = field(default_factory=dict)
+    before: frozenset[Run] = frozenset()
+
+
+def begin(library: Library) -> None:
+    """Start a new record of what the page shows."""
+    previous: _Drawn | None = st.session_state.get("drawn")
+    before = frozenset(previous.versions if previous else ())
+    st.session_state["drawn"] = _Drawn(library.listing().names, before=before)
+
+
+def open_run(library: Library, name: str) -> Run:
+    """A run to draw and follow. One that was not on the page just now is brought up to date."""
+    drawn: _Drawn = st.session_state["drawn"]
+    run = library.open(name, url.texts("tag"))
+    drawn.versions[run] = None
+    if run not in drawn.before:
+        run.refresh()
+    drawn.versions[run] = version(run)
+    return run
+
+
+def follow(library: Library, seconds_to_draw: float) -> None:
+    rest = max(0.5, _REST_PER_SECOND_OF_DRAWING * seconds_to_draw)
+    _poll(library, time.monotonic() + rest)
+
+
+@st.fragment(run_every=_POLL_SECONDS)
+def _poll(library: Library, not_before: float) -> None:
+    if time.monotonic() < not_before:
+        return
+    drawn: _Drawn = st.session_state["drawn"]
+    changed = library.listing().names != drawn.names
+    for run, shown in drawn.versions.items():
+        # The page has said what is wrong, or will when it is next drawn.
+        with contextlib.suppress(OSError, ValueError):
+            run.refresh()
+            changed |= version(run) != shown
+    if changed:
+        st.rerun()

@@ -1,0 +1,67 @@
+"""The controls above the heatmap: which stat, at which tap, and which part of the model."""
+
+import streamlit as st
+
+from gradwatch.charts.grid import Pool
+from gradwatch.charts.layers import Row, rows_for
+from gradwatch.charts.scope import Scope
+from gradwatch.charts.text import STAT_NAMES, printable
+from widgets import show, url
+from widgets.scene import Scene
+
+_POOLS = {"max": "Largest (spikes)", "min": "Smallest (vanishing)"}
+
+
+def controls(scene: Scene) -> tuple[Scope, Pool]:
+    run = scene.outline
+    part = url.span("depth", range(len(scene.variables)))
+    variables = scene.variables[part.start : part.stop] if part else scene.variables
+    at = attempt = None
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        stat = url.choice("Stat", "stat", run.stats or ["norm"], STAT_NAMES.__getitem__)
+        if len(run.taps) > 1:
+            at = url.choice("Tap", "at", run.taps, printable)
+        pool = url.choice("Merged cells show", "pool", list(_POOLS), _POOLS.__getitem__)
+        if run.restarts:
+            attempts = [*dict.fromkeys(str(phase.attempt) for phase in run.phases)]
+            chosen = url.choice("Attempt", "attempt", ["current", *attempts])
+            attempt = int(chosen) if chosen in attempts else None
+        _drill_down(scene, rows_for(variables))
+        if part:
+            st.button(
+                "All layers", icon=":material/zoom_out:", on_click=lambda: url.update(depth=None)
+            )
+    scope = Scope(scene.run, variables, stat, at, scene.steps, attempt)
+    return scope, "min" if pool == "min" else "max"
+
+
+def zoom(scene: Scene, scope: Scope, box: show.Box) -> None:
+    """Narrow the view to the steps and the rows that were dragged over."""
+    steps, indices = box
+    rows = rows_for(scope.variables)[max(0, indices.start) : max(1, indices.stop)]
+    url.update(steps=steps, depth=_depth(scene, rows))
+
+
+def _drill_down(scene: Scene, rows: list[Row]) -> None:
+    groups = [row for row in rows if len(row.variables) > 1]
+
+    def write(index: int | None) -> None:
+        url.update(depth=None if index is None else _depth(scene, [groups[index]]))
+
+    if groups:
+        st.selectbox(
+            "Drill down",
+            range(len(groups)),
+            None,
+            lambda index: printable(groups[index].title),
+            placeholder="Choose a row",
+            **url.bound("drill", None, write),
+        )
+
+
+def _depth(scene: Scene, rows: list[Row]) -> range | None:
+    """The rows' places among the variables that the filter lets through."""
+    if not rows:
+        return None
+    first, last = map(scene.variables.index, (rows[0].variables[0], rows[-1].variables[-1]))
+    return None if last - first + 1 == len(scene.variables) else range(first, last + 1)

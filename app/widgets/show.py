@@ -1,0 +1,128 @@
+"""Puts text, charts and tables on the page. Nothing from a file is ever read as Markdown."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+import streamlit as st
+
+from gradwatch.charts import markup
+from gradwatch.charts.style import Heading, take_heading
+from gradwatch.charts.tables import as_csv
+from gradwatch.charts.text import escape
+from widgets import url
+
+Box = tuple[range, range]
+
+_TOOLS = {"displaylogo": False, "modeBarButtons": [["toImage"]], "doubleClick": False}
+_PATIENCE_SECONDS = 0.4
+
+
+def note(text: str, level: str = "info") -> None:
+    st.html(markup.note(text, level))
+
+
+def heading(title: str, remark: str = "") -> None:
+    st.html(markup.heading(Heading(escape(title), escape(remark))))
+
+
+def chart(figure: go.Figure, key: str, on_box: Callable[[Box], None] | None = None) -> None:
+    """`on_box` gets the columns and rows that were dragged over."""
+    with st.container(key=f"chart-{key}", gap=None):
+        st.html(markup.heading(take_heading(figure)))
+        if not figure.data:
+            return
+        if on_box is None:
+            figure.layout.dragmode = False
+            st.plotly_chart(figure, theme=None, key=key, config=_TOOLS)
+            return
+
+        def selected() -> None:
+            for box in st.session_state[key]["selection"]["box"][-1:]:
+                on_box((_covered(box["x"]), _covered(box["y"])))
+
+        figure.layout.dragmode = "select"
+        figure.layout.selectdirection = "any" if figure.data[0].type == "heatmap" else "h"
+        st.plotly_chart(
+            figure, theme=None, key=key, config=_TOOLS, on_select=selected, selection_mode="box"
+        )
+
+
+def over_steps(figure: go.Figure, key: str) -> None:
+    """Dragging zooms on the server, which reads the steps again in finer detail."""
+    chart(figure, key, lambda box: url.update(steps=box[0]))
+
+
+def table(
+    data: pd.DataFrame,
+    name: str,
+    columns: Mapping[str, Any] | None = None,
+    *,
+    export: pd.DataFrame | None = None,
+    **options: Any,
+) -> None:
+    """With a button that downloads it, or else `export`."""
+    numbers = {
+        str(column): st.column_config.NumberColumn(format="%.3g")
+        for column, dtype in data.dtypes.items()
+        if dtype.kind == "f"
+    }
+    with st.container(key=f"table-{name}", gap=None):
+        st.dataframe(
+            data,
+            hide_index=True,
+            column_config={**numbers, **(columns or {})},
+            placeholder="",
+            **options,
+        )
+        download(data if export is None else export, name)
+
+
+def download(data: pd.DataFrame, name: str) -> None:
+    st.download_button(
+        f"Download {name}.csv",
+        lambda: as_csv(data),
+        f"{name}.csv",
+        "text/csv",
+        on_click="ignore",
+        type="tertiary",
+        icon=":material/download:",
+    )
+
+
+@contextlib.contextmanager
+def progress(doing: str) -> Iterator[Callable[[float], None]]:
+    """A bar that appears only if the work turns out to be slow."""
+    slot, due = st.empty(), time.monotonic() + _PATIENCE_SECONDS
+
+    def report(share: float) -> None:
+        nonlocal due
+        if time.monotonic() > due:
+            slot.progress(share, doing)
+            due = time.monotonic() + 0.2
+
+    yield report
+    due = math.inf
+    slot.empty()
+
+
+@contextlib.contextmanager
+def problems() -> Iterator[None]:
+    """What goes wrong inside becomes a message, and the rest of the page still draws."""
+    try:
+        yield
+    except (OSError, ValueError, ImportError) as error:
+        note(str(error), "error")
+    except Exception as error:
+        logging.getLogger("gradwatch").exception("A part of the dashboard could not be drawn")
+        cause = f"{type(error).__name__}: {error}"
+        note(f"This could not be drawn ({cause}). The server's terminal has the details.", "error")
+
+
+def _covered(ends: list[float]) -> range:
+    return range(round(min(ends)), round(max(ends)) + 1)

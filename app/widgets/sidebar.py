@@ -1,0 +1,112 @@
+"""The choices that hold on every page: the run, the variables and the steps."""
+
+import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
+
+from gradwatch.charts.chain import no_match
+from gradwatch.charts.text import printable
+from gradwatch.cli.library import Library, OutsideError
+from gradwatch.runs.matching import matching
+from gradwatch.runs.outline import Outline
+from widgets import show, url
+
+_TAG_HELP = (
+    "For a log whose gradient tags gradwatch does not know. Write `<var>` where the variable's "
+    "name is, as in `my_norms/<var>`, and press Enter."
+)
+
+
+def pick_run(library: Library, place: DeltaGenerator) -> str | None:
+    """The chosen run. If there is none, the page says why."""
+    listing, name = library.listing(), None
+    for problem in listing.problems:
+        show.note(problem, "warning")
+    if wanted := url.text("run"):
+        try:
+            name = library.resolve(wanted)
+        except OutsideError as error:
+            show.note(str(error), "warning")
+            st.code(error.command, language=None, wrap_lines=True)
+        except LookupError as error:
+            show.note(str(error), "warning")
+    elif listing.names:
+        name = listing.names[0]
+    if name is not None and name != wanted:
+        url.update(run=name)
+    if listing.names:
+        place.selectbox(
+            "Run", listing.names, None, printable, **url.bound("run", name, _switch_run)
+        )
+    return name
+
+
+def other_logs() -> None:
+    tags = url.texts("tag")
+    with st.expander("Other logs", expanded=bool(tags)):
+        st.text_input(
+            "Open a path", placeholder="a folder or a URL", **url.bound("path", "", _switch_run)
+        )
+        st.multiselect(
+            "Gradient tags",
+            tags,
+            accept_new_options=True,
+            placeholder="my_norms/<var>",
+            help=_TAG_HELP,
+            **url.bound("tag", tags),
+        )
+
+
+def filter_variables(run: Outline, place: DeltaGenerator) -> tuple[str, ...]:
+    """A pattern that is of no use gets a message, and hides nothing."""
+    pattern = url.text("match")
+    place.text_input(
+        "Variables",
+        placeholder=".*/kernel",
+        help="A regular expression that matches whole names, as in a chain.",
+        disabled=not run.names,
+        **url.bound("match", pattern, lambda text: url.update(match=text.strip(), depth=None)),
+    )
+    if not (pattern and run.names):
+        return run.names
+    try:
+        names = matching(pattern, run.names)
+    except ValueError as error:
+        show.note(f"{error} All variables are shown.", "warning")
+        return run.names
+    if not names:
+        show.note(f"{no_match(pattern, run.names)} All variables are shown.", "warning")
+    return tuple(names) or run.names
+
+
+def pick_steps(run: Outline) -> range | None:
+    whole, steps = run.steps, url.span("steps", run.steps)
+    if not url.fits_slider(whole):
+        return steps
+
+    def write(ends: tuple[int, int]) -> None:
+        # A range that reaches the last step stays open, and so keeps up with a live run.
+        text = f"{ends[0]}-{ends[1] if ends[1] < whole[-1] else ''}"
+        url.update(steps=None if ends == (whole[0], whole[-1]) else text)
+
+    shown = steps or whole
+    st.slider(
+        f"{run.step_unit.capitalize()}s",
+        whole[0],
+        whole[-1],
+        help="You can also drag across a chart.",
+        **url.bound("steps", (shown[0], shown[-1]), write),
+    )
+    if steps:
+        st.button(
+            "Show all steps",
+            icon=":material/zoom_out:",
+            on_click=lambda: url.update(steps=None),
+            width="stretch",
+        )
+    return steps
+
+
+def _switch_run(name: str | None) -> None:
+    """Steps and variables of one run mean nothing in another."""
+    if name:
+        st.query_params.from_dict(url.parameters(("tag", "with"), {"run": name}))

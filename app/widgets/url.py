@@ -1,0 +1,93 @@
+"""The view lives in the URL, and nowhere else. Widgets show it and write to it.
+
+Anyone can type a URL, so a value that makes no sense counts as absent.
+"""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import streamlit as st
+
+Value = str | int | float | range | Sequence[str] | None
+
+# These mean the same on every page, so links between pages keep them.
+SHARED = ("run", "tag", "match", "steps", "var", "with")
+_SPAN = re.compile(r"(-?\d{1,18})-(-?\d{1,18})?")
+
+
+def text(name: str) -> str:
+    return st.query_params.get(name, "")
+
+
+def texts(name: str) -> list[str]:
+    return [value for value in dict.fromkeys(st.query_params.get_all(name)) if value]
+
+
+def whole(name: str) -> int | None:
+    return int(text(name)) if re.fullmatch(r"-?\d{1,18}", text(name)) else None
+
+
+def span(name: str, within: range) -> range | None:
+    """`100-200` includes both ends, and `100-` is open. None stands for all of `within`."""
+    found = _SPAN.fullmatch(text(name))
+    if not found:
+        return None
+    stop = min(within.stop, int(found[2]) + 1) if found[2] else within.stop
+    return range(max(within.start, int(found[1])), stop) or None
+
+
+def parameters(keep: Sequence[str], changes: Mapping[str, Value]) -> dict[str, list[str]]:
+    """The present values of `keep`, with `changes` made. None removes a parameter."""
+    kept = {name: st.query_params.get_all(name) for name in keep}
+    merged = kept | {name: _encode(value) for name, value in changes.items()}
+    return {name: values for name, values in merged.items() if values}
+
+
+def update(**changes: Value) -> None:
+    """All at once, so that the browser's history gets one entry."""
+    st.query_params.from_dict(parameters(list(st.query_params), changes))
+
+
+def bound(name: str, value: object, write: Callable[[Any], None] | None = None) -> dict[str, Any]:
+    """The arguments that make a widget show `value`, and put what is chosen into the URL."""
+    key = f"url-{name}"
+    # To set it every time would wipe half-typed text whenever a live run redraws the page.
+    # A slider needs it, since it forgets its value when its bounds grow.
+    if key not in st.session_state or st.session_state[key] != value or isinstance(value, tuple):
+        st.session_state[key] = value
+
+    def on_change() -> None:
+        chosen = st.session_state[key]
+        if write:
+            write(chosen)
+        else:
+            update(**{name: chosen})
+
+    return {"key": key, "on_change": on_change}
+
+
+def choice(
+    label: str,
+    name: str,
+    options: Sequence[str],
+    shown_as: Callable[[str], str] = str,
+    default: str | None = None,
+) -> str:
+    """A select box for one parameter. Its options are never read as Markdown."""
+    value = text(name) if text(name) in options else default or options[0]
+    st.selectbox(label, options, format_func=shown_as, **bound(name, value))
+    return value
+
+
+def fits_slider(steps: range) -> bool:
+    """A slider needs two values, and a browser counts exactly only up to 2 ** 53."""
+    return steps.stop - steps.start > 1 and max(-steps.start, steps.stop) < 2**53
+
+
+def _encode(value: Value) -> list[str]:
+    if value is None or value == "":
+        return []
+    if isinstance(value, range):
+        return [f"{value.start}-{value.stop - 1}"]
+    return [str(value)] if isinstance(value, str | int | float) else list(value)

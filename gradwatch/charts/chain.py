@@ -1,0 +1,152 @@
+"""What each rule of a chain did to each variable."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from gradwatch.chain.patterns import suggest_fix
+from gradwatch.chain.problems import listing
+from gradwatch.charts import style
+from gradwatch.charts.grid import colour_bar, pointers, row_axis, row_labels
+from gradwatch.charts.layers import rows_for
+from gradwatch.charts.text import escape, number, shorten
+from gradwatch.checks.wording import counted
+from gradwatch.runs import Run
+from gradwatch.runs.inspection import phase_rules
+from gradwatch.runs.outline import Outline, Phase
+from gradwatch.runs.overview import outline
+
+_TITLE = "Which rule hit which variable"
+# Dark enough throughout for white text.
+_SHARE_SCALE = ["#69717f", "#1f5fc4"]
+_SHADOWED, _DROPPED = "shadowed", "dropped"
+# `suggest_fix` has no time limit, so it only gets patterns that cannot backtrack for long.
+_PLAIN_PATTERN = re.compile(r"\^?(\.?\*)?[\w/.:#-]{1,100}(\.?\*)?\$?")
+
+
+class _Cell(NamedTuple):
+    share_changed: float
+    text: str
+
+
+def rules_at(run: Run, phase: Phase) -> pd.DataFrame:
+    """The rules of a phase's chain: over all current steps if the chain never changed."""
+    unchanged = all(other.chain == phase.chain for other in outline(run).phases)
+    return run.rules() if unchanged else phase_rules(run, phase)
+
+
+def distinct_phases(run: Outline) -> list[Phase]:
+    """The first phase, and each later one whose chain is not that of the one before."""
+    return [next(same) for _, same in itertools.groupby(run.phases, lambda phase: phase.chain)]
+
+
+def idle_patterns(phase: Phase) -> Iterator[tuple[str, str]]:
+    """A sentence on each pattern that has no effect, after the kind of finding that it makes."""
+    names = [variable.name for variable in phase.variables]
+    for place, stage in enumerate(phase.chain, 1):
+        for rule in stage.rules:
+            lead = f"Stage {place}, {stage.processor}."
+            if not rule.matched:
+                yield "unmatched_pattern", f"{lead} {no_match(rule.pattern, names)}"
+            elif rule.wholly_shadowed and rule.factor is not None:
+                taken = f"Earlier rows took all that {rule.pattern!r} matches"
+                yield "shadowed_pattern", f"{lead} {taken}: {listing(rule.shadowed)}."
+
+
+def no_match(pattern: str, names: Sequence[str]) -> str:
+    """What to tell someone whose pattern matches none of `names`."""
+    plain = _PLAIN_PATTERN.fullmatch(pattern)
+    fix = suggest_fix(pattern, names) if plain else "A pattern must match the whole name."
+    return f"The pattern {pattern!r} matches none of {counted(len(names), 'variable')}. {fix}"
+
+
+def rule_matrix(
+    rules: pd.DataFrame, variables: Sequence[str], marked: Sequence[str] = ()
+) -> go.Figure:
+    """`rules` holds the rows of `Run.rules` for one chain."""
+    if rules.empty:
+        return style.nothing(_TITLE, "This run has no chain of processors.")
+    if not variables:
+        return style.nothing(_TITLE, "No variable is selected.")
+    rows = rows_for(variables)
+    row_of = {name: index for index, row in enumerate(rows) for name in row.variables}
+    headers, columns = [], []
+    for _, rule in rules.groupby(["stage", "pattern"], sort=False):
+        held: list[list[tuple[str, float, int, int]]] = [[] for _ in rows]
+        fields = ["variable", "status", "mean_factor", "steps_changed", "steps_seen"]
+        for name, status, factor, changed, seen in zip(*map(rule.get, fields), strict=True):
+            if name in row_of:
+                held[row_of[name]].append((status, factor, changed, seen))
+        headers.append(_header(rule))
+        columns.append(
+            [_cell(found, len(r.variables)) for found, r in zip(held, rows, strict=True)]
+        )
+    trace = {
+        "type": "heatmap",
+        "x": list(range(len(headers))),
+        "y": row_labels(rows),
+        "z": np.array([[cell.share_changed for cell in column] for column in columns]).T,
+        "text": np.array([[cell.text for cell in column] for column in columns], object).T,
+        "texttemplate": "%{text}",
+        "textfont": {"size": 11, "color": "white"},
+        "zmin": 0,
+        "zmax": 1,
+        "xgap": 3,
+        "ygap": 2,
+        "colorscale": _SHARE_SCALE,
+        "colorbar": colour_bar() | {"tickformat": ".0%"},
+        "hoverongaps": False,
+        "hovertemplate": "%{y}<br>%{text}<extra></extra>",
+    }
+    return style.figure(
+        _TITLE,
+        "A cell gives the mean factor on the norm, and the share of steps on which it changed. "
+        "Grey rules never acted, and a blank means no match.",
+        [trace],
+        110 + 20 * len(rows),
+        xaxis={
+            "tickvals": trace["x"],
+            "ticktext": headers,
+            "range": [-0.5, len(headers) - 0.5],
+            "tickangle": 0 if len(headers) <= 8 else 30,
+            "side": "top",
+            "showline": False,
+        },
+        yaxis=row_axis(len(rows)),
+        shapes=list(pointers(rows, marked)),
+    )
+
+
+def _header(rule: pd.DataFrame) -> str:
+    first = rule.iloc[0]
+    lines = [
+        f"{first['stage'] + 1}. {shorten(first['processor'], 20)}",
+        shorten(first["pattern"], 20),
+    ]
+    lines += ["(matches nothing)"] if (rule["status"] == "unmatched").all() else []
+    return "<br>".join(map(escape, lines))
+
+
+def _cell(found: Sequence[tuple[str, float, int, int]], variables: int) -> _Cell:
+    if not found:
+        return _Cell(np.nan, "")
+    hits = np.array([numbers for status, *numbers in found if status == "hit"], float)
+    part = f" ({len(hits) or len(found)} of {variables})" * (
+        0 < (len(hits) or len(found)) < variables
+    )
+    if not len(hits):
+        dropped = any(status == _DROPPED for status, *_ in found)
+        return _Cell(float(dropped), (_DROPPED if dropped else _SHADOWED) + part)
+    factors, changed, seen = hits.T
+    share = changed.sum() / max(1, seen.sum())
+    if not share:
+        return _Cell(0, f"unchanged{part}")
+    known = factors[np.isfinite(factors)]
+    factor = f"\N{MULTIPLICATION SIGN}{number(known.mean())}, " if len(known) else ""
+    percent = "&lt;1%" if share < 0.005 else f"{share:.0%}"
+    return _Cell(share, factor + percent + part)

@@ -1,0 +1,82 @@
+"""The global clip that a run had, and what another threshold would have done."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from gradwatch.charts import style
+from gradwatch.charts.lines import Line, horizontal, line_chart
+from gradwatch.charts.text import number
+from gradwatch.events.block import ABSENT, global_norm
+from gradwatch.runs import Run
+from gradwatch.runs.matching import matching
+from gradwatch.runs.outline import Outline
+from gradwatch.runs.overview import outline
+from gradwatch.runs.streaming import stream
+
+_GLOBAL_CLIPS = ("GlobalNormClip", "global_clipnorm")
+
+
+class GlobalClip(NamedTuple):
+    stage: int
+    limit: float
+    # The variables that its norm is taken over.
+    over: tuple[str, ...]
+
+
+def global_clip(run: Outline) -> GlobalClip | None:
+    """The first global clip in the newest chain."""
+    for index, stage in enumerate(run.phases[-1].chain if run.phases else ()):
+        limits = [value for value in stage.settings.values() if isinstance(value, int | float)]
+        if stage.processor in _GLOBAL_CLIPS and limits:
+            pattern = stage.settings.get("norm_over")
+            over = matching(pattern, run.names) if isinstance(pattern, str) else stage.hits
+            return GlobalClip(index, float(limits[0]), tuple(over))
+    return None
+
+
+def norms_at_clip(run: Run) -> pd.DataFrame:
+    """`step, norm`: what the newest chain's global clip saw, or else the raw global norm."""
+    shape = outline(run)
+    clip = global_clip(shape)
+    if clip is None:
+        table = run.steps()
+        table = table[table["global_norm"].notna() | ~table["finite"]]
+        return pd.DataFrame({"step": table["step"], "norm": table["global_norm"]})
+    steps, norms = [np.empty(0, np.int64)], [np.empty(0)]
+    for phase in (phase for phase in shape.phases if phase.chain == shape.phases[-1].chain):
+        for chunk in stream(
+            run, at=clip.stage, variables=clip.over, attempt=phase.attempt, phase=phase.phase
+        ):
+            steps.append(chunk.steps)
+            norms.append(global_norm(np.where(chunk.measured, chunk.values, ABSENT)))
+    table = pd.DataFrame({"step": np.concatenate(steps), "norm": np.concatenate(norms)})
+    return table[table["norm"] != ABSENT]
+
+
+def facts(norms: pd.DataFrame, limit: float) -> Iterator[tuple[str, str, str]]:
+    """What a clip at `limit` would have done to the steps with a finite norm."""
+    finite = norms["norm"].to_numpy()[np.isfinite(norms["norm"])]
+    factors = limit / finite[finite > limit]
+    share = len(factors) / max(1, len(finite))
+    yield "Steps clipped", f"{share:.1%}", f"{len(factors):,} of {len(finite):,}."
+    if len(factors):
+        yield "Their median factor", number(np.median(factors)), f"Down to {number(factors.min())}."
+
+
+def what_if(norms: pd.DataFrame, limit: float, actual: GlobalClip | None) -> go.Figure:
+    clipped = norms.assign(norm=norms["norm"].clip(upper=limit))[np.isfinite(norms["norm"])]
+    shapes = [horizontal(actual.limit, f"this run: {number(actual.limit)}")] if actual else []
+    return line_chart(
+        f"The same gradients, clipped at {number(limit)}",
+        "A good threshold trims the peaks and leaves ordinary steps alone. "
+        "Training itself would have gone differently after the first clipped step.",
+        [
+            Line.of("into the clip", norms, "norm", style.pen(0)),
+            Line.of("out of it", clipped, "norm", style.pen(1)),
+        ],
+        shapes=shapes,
+    )

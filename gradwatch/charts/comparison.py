@@ -1,0 +1,98 @@
+"""Several runs on one axis, and what differs between them."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from gradwatch.charts import style
+from gradwatch.charts.close_up import line_of
+from gradwatch.charts.depth import profile_chart
+from gradwatch.charts.history import History
+from gradwatch.charts.lines import Line, line_chart
+from gradwatch.charts.scope import Scope
+from gradwatch.charts.text import STAT_NAMES, labels, shorten
+from gradwatch.runs import Run
+from gradwatch.runs.overview import outline
+
+MAX_RUNS = 6
+RECENT_STEPS = 100
+_COLUMNS = {
+    "global_norm": ("Global gradient norm", "Before any processor. Look for where the runs part."),
+    "loss": ("Loss", "The same steps, so that a change here can be traced to the gradients."),
+}
+
+
+def column_across(runs: Mapping[str, Run], column: str, steps: range | None) -> go.Figure:
+    """`global_norm` or `loss`. Runs that count epochs stay off an axis of steps."""
+    unit = outline(next(iter(runs.values()))).step_unit
+    lines = []
+    for index, (label, run) in enumerate(zip(labels(list(runs)), runs.values(), strict=True)):
+        if outline(run).step_unit == unit:
+            table = History(run, steps).recorded(column)
+            lines.append(Line.of(label, table[~table["superseded"]], column, style.pen(index)))
+    return line_chart(*_COLUMNS[column], lines, unit=unit).update_layout(showlegend=True)
+
+
+def variable_across(
+    runs: Mapping[str, Run], variable: str, stat: str, steps: range | None
+) -> go.Figure:
+    lines = [
+        line_of(Scope(run, (variable,), stat, steps=steps), 0, label, style.pen(index))
+        for index, (label, run) in enumerate(zip(labels(list(runs)), runs.values(), strict=True))
+        if variable in outline(run).names
+    ]
+    title = f"{STAT_NAMES[stat]} of {shorten(variable, 60)}"
+    reading = "One line for each run that has this variable."
+    return line_chart(title, reading, lines).update_layout(showlegend=True)
+
+
+def recent_medians(
+    runs: Mapping[str, Run], variables: Sequence[str], stat: str, steps: range | None
+) -> pd.DataFrame:
+    """Variables by runs: the median over each run's last steps with a finite gradient."""
+    medians = {}
+    for name, run in runs.items():
+        table = History(run, steps).table
+        table = table[~table["superseded"] & table["finite"]]
+        recent = table["step"].to_numpy()[-RECENT_STEPS:]
+        span = range(recent[0], recent[-1] + 1) if len(recent) else range(0)
+        values = Scope(run, tuple(variables), stat).read(span)[1]
+        medians[name] = pd.DataFrame(np.where(np.isfinite(values), values, np.nan)).median()
+    return pd.DataFrame(medians).set_axis(pd.Index(variables, name="variable"))
+
+
+def depth_across(medians: pd.DataFrame, stat: str) -> go.Figure:
+    series = []
+    for label, (_, column) in zip(labels(list(medians.columns)), medians.items(), strict=True):
+        held = np.flatnonzero(column.notna())
+        series.append((label, held, column.to_numpy()[held]))
+    return profile_chart(
+        f"{STAT_NAMES[stat]}, variable by variable",
+        f"The median over each run's last {RECENT_STEPS} finite steps in the range.",
+        list(medians.index),
+        series,
+        np.empty(0, int),
+    )
+
+
+def differences(runs: Mapping[str, Run]) -> pd.DataFrame:
+    """Settings by runs, for the settings on which the runs' newest phases disagree."""
+    table = pd.DataFrame({name: _settings(run) for name, run in runs.items()}, dtype=object)
+    table = table.fillna("").rename_axis("setting")
+    return table[table.nunique(axis=1) > 1]
+
+
+def _settings(run: Run) -> dict[str, str]:
+    shape = outline(run)
+    settings = {"variables": f"{len(shape.variables):,}"}
+    if not (shape.ours and shape.phases):
+        return settings | {"optimizer": "not recorded"}
+    phase = shape.phases[-1]
+    settings["chain"] = " → ".join(map(str, phase.chain)) or "none"
+    if phase.optimizer:
+        settings["optimizer"] = phase.optimizer.name
+        config = {k: v for k, v in phase.optimizer.config.items() if k != "name" and v is not None}
+        settings |= {k: f"{v:g}" if isinstance(v, float) else str(v) for k, v in config.items()}
+    return settings | {f"{library} version": version for library, version in phase.versions.items()}

@@ -1,0 +1,121 @@
+"""One incident of NaN or Inf: how it went along the chain, and the steps that led up to it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import plotly.graph_objects as go
+
+from gradwatch.charts import style
+from gradwatch.charts.grid import flat_layer, row_axis, row_labels, rows_height
+from gradwatch.charts.layers import rows_for
+from gradwatch.charts.text import escape, printable, shorten
+from gradwatch.checks.incidents import Incident
+from gradwatch.checks.wording import counted, moment
+from gradwatch.runs import Run
+from gradwatch.runs.outline import Phase
+from gradwatch.runs.overview import outline, scalar_tags
+from gradwatch.runs.streaming import chain_norms
+
+_STEPS_BEFORE, _STEPS_AFTER = 40, 8
+_OUTCOMES = {
+    "applied": "The update was applied.",
+    "accumulated": "The gradient was being accumulated.",
+    "skipped": "CheckGradient held the update back.",
+    "overflow": "The loss scaler skipped the update.",
+}
+_FINITE = "rgba(61, 127, 224, 0.3)"
+
+
+def phase_of(run: Run, incident: Incident) -> Phase:
+    key = incident.attempt, incident.phase
+    return next(phase for phase in outline(run).phases if (phase.attempt, phase.phase) == key)
+
+
+def lead_up(run: Run, incident: Incident) -> range:
+    """Counted in logged steps, since another tool may log only every thousandth."""
+    table = run.steps(superseded=True)
+    steps = np.unique(table["step"][table["attempt"] == incident.attempt])
+    row = int(np.searchsorted(steps, incident.first_step))
+    near = np.append(steps[max(0, row - _STEPS_BEFORE) : row + _STEPS_AFTER], incident.first_step)
+    return range(near.min(), near.max() + 1)
+
+
+def summary(incident: Incident) -> str:
+    """Enough to tell it from the others in a list."""
+    parts = [f"Step {incident.first_step:,}", *map(printable, incident.variables[:1])]
+    parts += ["skipped by the loss scaler"] * (incident.outcome == "overflow")
+    parts += ["harmed the weights"] * bool(incident.harmed)
+    parts += [f"superseded attempt {incident.attempt}"] * incident.superseded
+    return ", ".join(parts)
+
+
+def facts(run: Run, incident: Incident) -> Iterator[tuple[str, str, str]]:
+    """Each is a question, its short answer and a remark."""
+    chain = phase_of(run, incident).chain
+    lasted = f"{counted(incident.step_count, 'step')} failed."
+    ending = "Finite steps followed." if incident.recovered else "It never recovered."
+    start = moment(incident.first_step, incident.epoch, incident.batch)
+    yield "Began at", start, f"{lasted} {ending}" + " A restart replaced it." * incident.superseded
+    if incident.variables:
+        others = incident.variables[1:]
+        more = f"With {', '.join(others[:3])}{f' and {len(others) - 3} more' * (len(others) > 3)}."
+        yield "Failed first", incident.variables[0], more if others else "No other variable did."
+        clean = (
+            "The cause lies between the two." if incident.nearest_clean else "Every layer failed."
+        )
+        yield "Nearest clean layer", incident.nearest_clean or "None", clean
+    if incident.made_by is not None:
+        yield "Made by", str(chain[incident.made_by]), "The raw gradient was finite."
+    elif incident.loss_failed:
+        yield "Made by", "The forward pass", "The loss failed on the same step."
+    elif incident.outcome:
+        yield "Made by", "The backward pass", "The raw gradient had failed already."
+    if incident.spread_by is not None:
+        reach = f"From {len(incident.variables):,} to {counted(incident.spread_to, 'variable')}."
+        yield "Spread by", str(chain[incident.spread_by]), reach
+    elif incident.outcome:
+        yield "Spread by", "No stage", "The chain passed it to no other variable."
+    harmed = incident.harmed_trainable + incident.harmed_non_trainable
+    if incident.harmed is None:
+        yield "Weights harmed", "Unknown", "This log does not say."
+    else:
+        answer = f"Yes, {counted(len(harmed), 'variable')}" if harmed else "No"
+        yield "Weights harmed", answer, _OUTCOMES.get(incident.outcome or "", "")
+
+
+def along_chain(run: Run, incident: Incident) -> go.Figure:
+    title = f"Step {incident.first_step:,}, stage by stage"
+    phase = phase_of(run, incident)
+    norms = chain_norms(run, phase, range(incident.first_step, incident.first_step + 1))
+    if not norms.measured.any():
+        return style.nothing(title, "This log has no gradients by variable.")
+    rows = rows_for(norms.variables)
+    starts = np.cumsum([0, *(len(row.variables) for row in rows[:-1])])
+    failed, measured = (
+        np.logical_or.reduceat(cells.any(axis=1), starts, axis=1).T
+        for cells in (norms.measured & ~np.isfinite(norms.values), norms.measured)
+    )
+    stages = [f"after {n}. {shorten(s.processor, 22)}" for n, s in enumerate(phase.chain, 1)]
+    columns = [escape(name).replace("after ", "after<br>", 1) for name in ["raw", *stages]]
+    place = {"x": columns, "y": row_labels(rows), "xgap": 3, "ygap": 1 + (len(rows) < 25)}
+    return style.figure(
+        title,
+        "Read from left to right. The first red column is where the failure began, and one with "
+        "more red is where it spread.",
+        [
+            *flat_layer("finite", measured & ~failed, _FINITE, place),
+            *flat_layer("NaN or Inf", failed, style.FAILED, place),
+        ],
+        rows_height(len(rows)) + 20,
+        xaxis={"type": "category", "showline": False},
+        yaxis=row_axis(len(rows)),
+        showlegend=True,
+    )
+
+
+def failed_scalars(run: Run) -> dict[str, int]:
+    """The scalar tags that hold NaN or Inf, each with the first step on which it does."""
+    table = run.scalars(superseded=True)
+    failed = table[~np.isfinite(table["value"]) & table["tag"].isin(scalar_tags(run))]
+    firsts = failed.groupby("tag", observed=True)["step"].min().sort_values(kind="stable")
+    return {str(tag): int(step) for tag, step in firsts.items()}

@@ -1,0 +1,145 @@
+"""The whole model over time: global norm, loss, learning rate and any other scalar."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from gradwatch.charts import style
+from gradwatch.charts.clipping import global_clip
+from gradwatch.charts.lines import Line, horizontal, line_chart
+from gradwatch.charts.text import escape, labels, number
+from gradwatch.runs import Run
+from gradwatch.runs.overview import epoch_tags, outline
+
+_SUPERSEDED = {"color": style.GREY, "width": 1, "dash": "dot"}
+_MAX_SUPERSEDED = 10
+
+
+class History:
+    """A run's table of steps within a range, and the charts of its columns."""
+
+    def __init__(self, run: Run, steps: range | None = None) -> None:
+        self.run = run
+        self.steps = steps
+        self.outline = outline(run)
+        self.table = self._within(run.steps(superseded=True))
+
+    def recorded(self, column: str) -> pd.DataFrame:
+        """The rows on which a column was measured, be it as a number or as NaN."""
+        table = self.table
+        measured = table[column].notna()
+        if column == "loss":
+            measured = table["has_loss"]
+        elif column == "global_norm":
+            measured |= ~table["finite"]
+        elif column == "applied_norm":
+            measured |= table["outcome"] == "applied"
+        elif column.startswith("mean_abs"):
+            measured |= table["detail"] & ~table["finite"] & (column == "mean_abs_grad")
+        return table.loc[measured, ["step", "attempt", "superseded", column]]
+
+    def charts(self) -> dict[str, go.Figure]:
+        """Those that have something to show, the most telling first."""
+        charts = {
+            "global-norm": self.global_norm(),
+            "loss": self.loss(),
+            "mean-abs": self.mean_abs(),
+            "learning-rate": self.learning_rate(),
+            "loss-scale": self.loss_scale(),
+        }
+        return {key: chart for key, chart in charts.items() if chart.data}
+
+    def global_norm(self, height: int = 300) -> go.Figure:
+        tags = list(self.outline.global_norm_tags)
+        if tags:
+            lines = [
+                line
+                for index, (tag, label) in enumerate(zip(tags, labels(tags, 60), strict=True))
+                for line in _attempts(label, self._scalar(tag), "value", index)
+            ]
+        else:
+            lines = [*self._lines("before the chain", "global_norm")]
+            before, after = self.table["global_norm"], self.table["applied_norm"]
+            if after.notna().any() and not after.equals(before):
+                lines += self._lines("after the chain", "applied_norm", 1, superseded=False)
+        clip = global_clip(self.outline)
+        reading = "The size of all gradients together. A level or slowly moving line is healthy."
+        return self._chart(
+            "Global gradient norm" + " (estimated)" * (self.outline.estimated and not tags),
+            reading + " Where the lines part, the chain acted." * (len(lines) > 1 and not tags),
+            lines,
+            shapes=[horizontal(clip.limit, f"clip at {number(clip.limit)}")] if clip else [],
+            height=height,
+        )
+
+    def loss(self) -> go.Figure:
+        source = f"From the tag {self.outline.loss_tag!r}." if self.outline.loss_tag else ""
+        reading = source or "Each step's own loss, not a running mean."
+        return self._chart("Loss", reading, [*self._lines("loss", "loss")])
+
+    def learning_rate(self) -> go.Figure:
+        reading = "A change here often explains a change in the gradients."
+        return self._chart("Learning rate", reading, [*self._lines("rate", "learning_rate")])
+
+    def loss_scale(self) -> go.Figure:
+        reading = "It halves at each overflow. It should settle, and not keep falling."
+        return self._chart("Loss scale", reading, [*self._lines("scale", "loss_scale")])
+
+    def mean_abs(self) -> go.Figure:
+        lines = [
+            *self._lines("gradient", "mean_abs_grad", superseded=False),
+            *self._lines("weight", "mean_abs_weight", 1, superseded=False),
+        ]
+        reading = "A widening gap means that learning is slowing down."
+        return self._chart("Mean absolute gradient and weight", reading, lines)
+
+    def scalar(self, tag: str) -> go.Figure:
+        """Any tag of `Run.scalars`. One that counts epochs ignores the range of steps."""
+        lines = [*_attempts(labels([tag], 60)[0], self._scalar(tag), "value", 0)]
+        if tag in epoch_tags(self.run):
+            return line_chart(tag, "As logged, once in each epoch.", lines, unit="epoch")
+        restarts = (restart.step for restart in self.outline.restarts)
+        return line_chart(tag, "As logged.", lines, restarts=restarts)
+
+    def _scalar(self, tag: str) -> pd.DataFrame:
+        table = self.run.scalars(re.escape(tag), superseded=True)
+        same_unit = (tag in epoch_tags(self.run)) == (self.outline.step_unit == "epoch")
+        return self._within(table) if same_unit else table
+
+    def _within(self, table: pd.DataFrame) -> pd.DataFrame:
+        if self.steps is None:
+            return table
+        return table[table["step"].between(self.steps.start, self.steps.stop - 1)]
+
+    def _lines(
+        self, label: str, column: str, index: int = 0, superseded: bool = True
+    ) -> Iterator[Line]:
+        table = self.recorded(column)
+        return _attempts(label, table if superseded else table[~table["superseded"]], column, index)
+
+    def _chart(
+        self,
+        title: str,
+        how_to_read: str,
+        lines: Sequence[Line],
+        shapes: Sequence[style.Spec] = (),
+        height: int = 210,
+    ) -> go.Figure:
+        restarts = (restart.step for restart in self.outline.restarts)
+        unit = self.outline.step_unit
+        return line_chart(
+            title, how_to_read, lines, restarts=restarts, shapes=shapes, unit=unit, height=height
+        )
+
+
+def _attempts(label: str, table: pd.DataFrame, column: str, index: int) -> Iterator[Line]:
+    """The current line, and behind it what restarts replaced."""
+    old = table[table["superseded"]]
+    if old["attempt"].nunique() > _MAX_SUPERSEDED:
+        yield Line.of("superseded", old, column, _SUPERSEDED)
+    else:
+        for attempt, rows in old.groupby("attempt"):
+            yield Line.of(escape(f"superseded, attempt {attempt}"), rows, column, _SUPERSEDED)
+    yield Line.of(label, table[~table["superseded"]], column, style.pen(index))

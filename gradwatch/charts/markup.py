@@ -1,0 +1,161 @@
+"""The text of the dashboard and the report, as HTML. All that comes from files is escaped here."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import pandas as pd
+
+from gradwatch.charts.style import Heading
+from gradwatch.charts.text import escape, number
+from gradwatch.checks import Finding
+from gradwatch.checks.finding import SEVERITIES
+from gradwatch.checks.wording import counted
+from gradwatch.runs.outline import Outline, Phase
+
+KIND_NAMES = {
+    "non_finite": "NaN or Inf",
+    "spike": "Gradient spike",
+    "exploding": "Exploding gradients",
+    "vanishing": "Vanishing gradients",
+    "dead": "Dead gradient",
+    "no_gradient": "No gradient",
+    "update_ratio": "Updates of the wrong size",
+    "always_clipped": "Always clipped",
+    "scale_cancelled": "Scale cancelled by the optimizer",
+    "unmatched_pattern": "Pattern matches nothing",
+    "shadowed_pattern": "Shadowed pattern",
+    "loss_scale": "Loss scale in trouble",
+    "chain_changed": "Chain changed",
+    "damaged_file": "Damaged file",
+}
+# These tell levels apart where colour does not.
+_SIGNS = {"error": "✕", "warning": "!", "info": "i", "ok": "✓"}
+
+# Tints are translucent and text inherits its colour, so one sheet serves both themes.
+STYLE = """
+.gw-error { --gw: 232, 68, 46; }
+.gw-warning { --gw: 214, 140, 0; }
+.gw-info { --gw: 61, 127, 224; }
+.gw-ok { --gw: 0, 158, 115; }
+.gw-banner { display: flex; gap: .8rem; align-items: center; padding: .65rem 1rem;
+  border-radius: .5rem; background: rgba(var(--gw), .12); }
+.gw-sign { flex: none; width: 1.4em; height: 1.4em; line-height: 1.4em; border-radius: 50%;
+  text-align: center; font-weight: 700; color: white; background: rgb(var(--gw)); }
+.gw-verdict { font-size: 1.25rem; padding: .8rem 1rem; }
+.gw-verdict .gw-quiet { font-size: .9rem; }
+.gw-finding { border-left: 3px solid rgb(var(--gw)); padding-left: .9rem; }
+.gw-finding > div + div { margin-top: .2rem; }
+.gw-level { font-size: .7rem; font-weight: 700; text-transform: uppercase; letter-spacing: .04em;
+  padding: .12rem .45rem; margin-right: .5rem; border-radius: .25rem; vertical-align: .1em;
+  background: rgba(var(--gw), .22); }
+.gw-quiet { opacity: .72; font-size: .87rem; font-weight: 400; }
+.gw-heading strong { font-size: 1.02rem; }
+.gw-title { font-size: 1.55rem; font-weight: 700; line-height: 1.25; }
+.gw-tiles { display: grid; grid-template-columns: repeat(auto-fill, minmax(15rem, 1fr));
+  gap: .6rem; }
+.gw-tile { border: 1px solid rgba(139, 145, 156, .3); border-radius: .5rem; padding: .5rem .8rem; }
+.gw-tile strong { display: block; font-size: 1.05rem; }
+.gw-chain { display: flex; flex-wrap: wrap; gap: .4rem; align-items: center; font-size: .9rem; }
+.gw-chain .gw-tile { padding: .3rem .6rem; max-width: 32rem; }
+.gw-table { width: 100%; border-collapse: collapse; font-size: .9rem; margin: 0; }
+.gw-table th, .gw-table td { text-align: left; vertical-align: top; padding: .3rem 1rem .3rem 0;
+  border-bottom: 1px solid rgba(139, 145, 156, .3); min-width: 6rem; }
+.gw-table, .gw-banner, .gw-finding, .gw-tile, .gw-title, .gw-heading { overflow-wrap: anywhere; }
+"""
+
+
+def title(name: str, run: Outline) -> str:
+    steps, unit = run.steps, run.step_unit
+    facts = [f"{unit}s {steps[0]:,} to {steps[-1]:,}" if steps else "no steps"]
+    facts += [counted(len(run.variables), "variable")] if run.variables else []
+    if run.phases and run.phases[-1].optimizer:
+        facts.append(run.phases[-1].optimizer.name)
+    facts += [counted(len(run.restarts), "restart")] if run.restarts else []
+    facts += [] if run.ours else ["another tool's log"]
+    return _div("title", escape(name)) + _div("quiet", escape(" · ".join(facts)))
+
+
+def verdict(findings: Sequence[Finding], run: Outline) -> str:
+    """The answer in one line. It claims no more than the run's data can show."""
+    counts = Counter(finding.severity for finding in findings)
+    nouns = {"error": "error", "warning": "warning", "info": "note"}
+    tally = ", ".join(counted(counts[level], nouns[level]) for level in SEVERITIES if counts[level])
+    if findings and findings[0].at_least("warning"):
+        worst = findings[0]
+        place = f" in {worst.variables[0]}" if worst.variables else ""
+        level, answer = str(worst.severity), KIND_NAMES[worst.kind] + place + _when(worst, ", at ")
+        remark = f"{tally}."
+    elif run.steps and (run.variables or run.global_norm_tags):
+        level, answer = "ok", "No problems found"
+        scope = "Every gradient" if run.ours else "What this log holds of the gradients"
+        remark = f"{scope} was checked." + f" {tally}." * bool(tally)
+    else:
+        level, answer, remark = "info", "No gradients to check", f"{tally}." * bool(tally)
+    body = f"<strong>{escape(answer)}</strong>{_div('quiet', remark)}"
+    return _banner(level, body, "gw-verdict")
+
+
+def finding(found: Finding) -> str:
+    head = f"<strong>{KIND_NAMES[found.kind]}</strong>"
+    follows = f" · follows from: {KIND_NAMES[found.follows]}" if found.follows else ""
+    when = f'<span class="gw-quiet">{_when(found, " · ")}{follows}</span>'
+    numbers = " · ".join(
+        f"{key.replace('_', ' ')} {number(value) if isinstance(value, float) else f'{value:,}'}"
+        for key, value in found.evidence.items()
+        if not isinstance(value, str)
+    )
+    lines = [
+        f'<div><span class="gw-level">{found.severity}</span>{head}{when}</div>',
+        f"<div>{escape(found.message)}</div>",
+        f"<div><strong>What to do:</strong> {escape(found.advice)}</div>" * bool(found.advice),
+        _div("quiet", escape(numbers)) * bool(numbers),
+    ]
+    return _div(f"finding gw-{found.severity}", "".join(lines))
+
+
+def note(text: str, level: str = "info") -> str:
+    return _banner(level, escape(text))
+
+
+def heading(chart: Heading) -> str:
+    return _div("heading", f"<strong>{chart.title}</strong>{_div('quiet', chart.how_to_read)}")
+
+
+def tiles(facts: Iterable[tuple[str, str, str]]) -> str:
+    """Each fact is a question, its short answer and a remark."""
+    cells = (
+        f"{_div('quiet', escape(question))}<strong>{escape(answer)}</strong>"
+        + _div("quiet", escape(remark))
+        for question, answer, remark in facts
+    )
+    return _div("tiles", "".join(_div("tile", cell) for cell in cells))
+
+
+def table(data: pd.DataFrame) -> str:
+    """A small table whose cells wrap. The index is its first column."""
+    rows = [("th", [data.index.name or "", *data.columns])]
+    rows += [("td", list(row)) for row in data.itertuples(name=None)]
+    lines = ("".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in row) for tag, row in rows)
+    return f'<table class="gw-table">{"".join(f"<tr>{line}</tr>" for line in lines)}</table>'
+
+
+def chain(phase: Phase) -> str:
+    """The stages in the order in which a gradient passes them."""
+    stages = [_div("tile", escape(f"{n}. {stage}")) for n, stage in enumerate(phase.chain, 1)]
+    optimizer = escape(phase.optimizer.name if phase.optimizer else "optimizer")
+    links = ["<span>raw gradient</span>", *stages, f"<span>{optimizer}</span>"]
+    return _div("chain", "<span>→</span>".join(links))
+
+
+def _when(found: Finding, lead: str) -> str:
+    timeless = found.kind in ("unmatched_pattern", "shadowed_pattern", "damaged_file")
+    return "" if timeless else f"{lead}step {found.step:,}"
+
+
+def _banner(level: str, body: str, extra: str = "") -> str:
+    sign = f'<span class="gw-sign" role="img" aria-label="{level}">{_SIGNS[level]}</span>'
+    return _div(f"banner gw-{level} {extra}", f"{sign}<div>{body}</div>")
+
+
+def _div(kind: str, body: str) -> str:
+    return f'<div class="gw-{kind}">{body}</div>'

@@ -1,0 +1,131 @@
+"""Which stat of which variables is being looked at, and its values reduced for drawing."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from gradwatch.charts.text import STAT_NAMES
+from gradwatch.events.block import Floats, Records
+from gradwatch.runs import Run
+from gradwatch.runs.outline import Outline
+from gradwatch.runs.overview import outline
+from gradwatch.runs.pooling import Envelope, envelope
+from gradwatch.runs.streaming import stream
+
+# A heatmap is about 700 pixels wide in a window of 1,280, and each column needs two to be seen.
+BUCKETS = 250
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A value for each variable. It is NaN if the variable `failed`, or was not measured."""
+
+    step: int
+    values: Floats
+    failed: Records
+
+
+@dataclass(frozen=True)
+class Scope:
+    run: Run
+    variables: tuple[str, ...]
+    stat: str
+    at: str | None = None
+    steps: range | None = None
+    # One attempt with its superseded steps, instead of the current line of training.
+    attempt: int | None = None
+    progress: Callable[[float], object] | None = field(default=None, compare=False)
+
+    @property
+    def outline(self) -> Outline:
+        return outline(self.run)
+
+    @property
+    def title(self) -> str:
+        tap = f" at {self.at!r}" if self.at and self.at not in self.outline.taps[:1] else ""
+        return STAT_NAMES.get(self.stat, self.stat) + tap + " (estimated)" * self.outline.estimated
+
+    @property
+    def restarts(self) -> list[int]:
+        return [restart.step for restart in self.outline.restarts]
+
+    @cached_property
+    def pooled(self) -> Envelope:
+        """No bucket is too narrow to see, even where steps were logged at uneven intervals."""
+        pooled = envelope(
+            self.run,
+            self.stat,
+            at=self.at,
+            variables=self.variables,
+            steps=self.steps,
+            buckets=BUCKETS,
+            superseded=self.attempt is not None,
+            attempt=self.attempt,
+            progress=self.progress,
+        )
+        return _evenly(pooled) if len(pooled.first_steps) > 1 else pooled
+
+    @property
+    def is_empty(self) -> bool:
+        return bool(np.isnan(self.pooled.high).all() and not self.pooled.non_finite.any())
+
+    def only(self, variables: Sequence[str]) -> "Scope":
+        return replace(self, variables=tuple(variables))
+
+    def at_step(self, step: int | None = None) -> Slice:
+        """The measured step that is nearest to `step`. By default, the last one with a number."""
+        pooled = self.pooled
+        if step is None:
+            numbered = np.flatnonzero(~np.isnan(pooled.high).all(axis=0))
+            bucket = numbered[-1] if len(numbered) else -1
+        else:
+            distances = np.maximum(pooled.first_steps - float(step), step - pooled.last_steps * 1.0)
+            bucket = distances.argmin()
+        span = range(pooled.first_steps[bucket], pooled.last_steps[bucket] + 1)
+        steps, values, measured = self.read(span)
+        if step is None:
+            row = np.lexsort([steps, np.isfinite(values).any(axis=1)])[-1]
+        else:
+            row = np.abs(steps - float(step)).argmin()
+        finite = np.isfinite(values[row])
+        return Slice(
+            int(steps[row]), np.where(finite, values[row], np.nan), measured[row] & ~finite
+        )
+
+    def read(self, steps: range) -> tuple[Records, Floats, Records]:
+        """A few steps in full: their numbers, the values, and which of those were measured."""
+        chunks = list(
+            stream(
+                self.run,
+                self.stat,
+                at=self.at,
+                variables=self.variables,
+                steps=steps,
+                superseded=self.attempt is not None,
+                attempt=self.attempt,
+            )
+        )
+        none = np.empty((0, len(self.variables)))
+        return (
+            np.concatenate([np.empty(0, np.int64), *(chunk.steps for chunk in chunks)]),
+            np.concatenate([none, *(chunk.values for chunk in chunks)]),
+            np.concatenate([none.astype(bool), *(chunk.measured for chunk in chunks)]),
+        )
+
+
+def _evenly(pooled: Envelope) -> Envelope:
+    offsets = pooled.first_steps - float(pooled.first_steps[0])
+    slots = (offsets / (offsets[-1] or 1) * BUCKETS).astype(int)
+    starts = np.unique(slots, return_index=True)[1]
+    if len(starts) == len(slots):
+        return pooled
+    return Envelope(
+        pooled.variables,
+        pooled.first_steps[starts],
+        np.maximum.reduceat(pooled.last_steps, starts),
+        np.fmin.reduceat(pooled.low, starts, axis=1),
+        np.fmax.reduceat(pooled.high, starts, axis=1),
+        np.logical_or.reduceat(pooled.non_finite, starts, axis=1),
+    )

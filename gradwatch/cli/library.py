@@ -1,0 +1,124 @@
+"""The runs that a dashboard may read: those below the folders that it was started on."""
+
+import functools
+import os
+import shlex
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gradwatch.runs import Run, find_runs, open_run
+from gradwatch.runs.places import locate
+
+_MAX_OPEN_RUNS = 12
+_RELIST_SECONDS = 1.5
+# A bucket that takes seconds to list is listed less often.
+_REST_PER_SECOND_OF_LISTING = 10
+
+
+class OutsideError(LookupError):
+    """A path lies outside the dashboard's folders. `command` starts one that may read it."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(
+            f"This dashboard reads only below the folders that it was started on, and {path} is "
+            "not among them. This command opens it:"
+        )
+        self.command = f"gradwatch serve {shlex.quote(path)}"
+
+
+@dataclass(frozen=True)
+class Listing:
+    # By name.
+    paths: dict[str, str]
+    # As `paths` spells them.
+    folders: list[str]
+    # A sentence for each folder that is empty or cannot be listed.
+    problems: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.paths)
+
+
+class Library:
+    """Sessions share one. What a visitor types is only ever compared with what was listed."""
+
+    def __init__(self, folders: Sequence[str], tags: Sequence[str] = ()) -> None:
+        self._folders = list(dict.fromkeys(folders))
+        self._tags = tuple(tags)
+        self._lock = threading.Lock()
+        self._listing = Listing({}, [], [])
+        self._stale_at = -1.0
+        self._open = functools.lru_cache(_MAX_OPEN_RUNS)(
+            lambda path, tags: open_run(path, tags=tags or None)
+        )
+
+    def listing(self) -> Listing:
+        with self._lock:
+            started = time.monotonic()
+            if started >= self._stale_at:
+                self._listing = self._list()
+                rest = _REST_PER_SECOND_OF_LISTING * (time.monotonic() - started)
+                self._stale_at = time.monotonic() + max(_RELIST_SECONDS, rest)
+            return self._listing
+
+    def open(self, name: str, tags: Sequence[str] = ()) -> Run:
+        """`tags` adds to the patterns that the dashboard was started with."""
+        path = self.listing().paths.get(name)
+        if path is None:
+            raise FileNotFoundError(f"The run {name!r} is no longer there.")
+        return self._open(path, (*self._tags, *tags))
+
+    def resolve(self, wanted: str) -> str:
+        """The name of the run that a name or a path means. Raises `LookupError` if none does."""
+        listing = self.listing()
+        if wanted in listing.paths:
+            return wanted
+        typed = wanted.strip().strip("'\"")
+        path = _spelled_out(typed)
+        run_folder = path.rpartition("/")[0] if "tfevents" in Path(path).name else path
+        for name, found in listing.paths.items():
+            if name == typed.rstrip("/") or found in (path, run_folder):
+                return name
+        if any(_is_below(path, folder) for folder in listing.folders):
+            below = (name for name, found in listing.paths.items() if _is_below(found, path))
+            if (first := next(below, None)) is not None:
+                return first
+        elif any(sign in typed for sign in "/\\~") or typed.startswith("."):
+            raise OutsideError(path)
+        raise LookupError(f"There is no run at {typed!r} yet. Choose another in the sidebar.")
+
+    def _list(self) -> Listing:
+        listing = Listing({}, [], [])
+        for folder in self._folders:
+            try:
+                place = locate(folder)
+                listing.folders.append(place.address)
+                runs = find_runs(place.address)
+            except (OSError, ValueError, ImportError) as error:
+                listing.problems.append(str(error))
+                continue
+            if not runs:
+                listing.problems.append(
+                    f"There are no runs in {place.address} yet. One will show up here as soon as "
+                    "it starts: pass callbacks=[gradwatch.GradWatch(logdir)] to Keras's fit."
+                )
+            for run in runs:
+                nested = len(self._folders) > 1 and run.path != place.address
+                name = f"{place.name}/{run.name}" if nested else run.name
+                listing.paths[run.path if name in listing.paths else name] = run.path
+        return listing
+
+
+def _spelled_out(typed: str) -> str:
+    """Unlike `locate`, this never connects to anything."""
+    if "://" in typed:
+        return typed.rstrip("/")
+    return os.path.abspath(os.path.expanduser(typed.replace("\0", "")))  # noqa: PTH100, PTH111
+
+
+def _is_below(path: str, folder: str) -> bool:
+    return path == folder or path.startswith((f"{folder.rstrip('/')}/", f"{folder}{os.sep}"))

@@ -1,0 +1,121 @@
+"""Starts Streamlit on the dashboard, in this process or in a child."""
+
+import contextlib
+import http.client
+import ipaddress
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+LOOPBACK = "127.0.0.1"
+DEFAULT_PORT = 8501
+_START_SECONDS = 120
+_STOP_SECONDS = 5
+
+
+def sample_runs() -> str:
+    return str(_installed("_sample_runs"))
+
+
+def choose_port(host: str, port: int | None) -> int:
+    """`port` if it is free. With none, the default, or any free one if that is taken."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        with socket.create_server(
+            (host, DEFAULT_PORT if port is None else port), family=family
+        ) as s:
+            return int(s.getsockname()[1])
+    except OSError as error:
+        if port is None:
+            return choose_port(host, 0)
+        cause = (error.strerror or str(error)).partition(" (")[0]
+        what, option = (f"port {port} of {host}", "--port") if port else (host, "--host")
+        raise OSError(f"Cannot listen on {what}: {cause}. Choose another {option}.") from None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def address(host: str, port: int) -> str:
+    name = _reachable(host)
+    return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"
+
+
+def streamlit_arguments(
+    folders: Sequence[str], tags: Sequence[str], host: str, port: int
+) -> list[str]:
+    """What follows `streamlit`. Flags outrank the environment and the user's own config files."""
+    # Beyond loopback there is no telling under which names people will reach this machine.
+    hosts = dict.fromkeys([host, LOOPBACK, "localhost", "::1"]) if is_loopback(host) else ["*"]
+    return [
+        "run",
+        str(_installed("_app") / "streamlit_app.py"),
+        f"--server.address={host}",
+        f"--server.port={port}",
+        *(f"--server.allowedHosts={name}" for name in hosts),
+        "--server.headless=true",
+        "--server.baseUrlPath=",
+        "--browser.gatherUsageStats=false",
+        "--logger.hideWelcomeMessage=true",
+        "--logger.level=warning",
+        "--",
+        *(f"--logdir={folder}" for folder in folders),
+        *(f"--tag={tag}" for tag in tags),
+    ]
+
+
+def answers(host: str, port: int) -> bool:
+    """Asks directly, since `urllib` would go through the user's proxy."""
+    with contextlib.closing(http.client.HTTPConnection(_reachable(host), port, timeout=2)) as line:
+        try:
+            line.request("GET", "/_stcore/health")
+            return line.getresponse().status == http.client.OK
+        except (OSError, http.client.HTTPException):
+            return False
+
+
+@contextlib.contextmanager
+def running_dashboard(folders: Sequence[str], port: int | None = None) -> Iterator[str]:
+    """Serve `folders`, which need not exist yet, from a child process. Yields the address."""
+    port = choose_port(LOOPBACK, port)
+    command = [sys.executable, "-m", "streamlit", *streamlit_arguments(folders, (), LOOPBACK, port)]
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while not answers(LOOPBACK, port):
+                if child.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise OSError(f"The dashboard did not start. {log.read()[-500:]}".strip())
+                time.sleep(0.05)
+            yield address(LOOPBACK, port)
+        finally:
+            _stop(child)
+
+
+def _stop(child: "subprocess.Popen[bytes]") -> None:
+    child.terminate()
+    try:
+        child.wait(_STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        child.kill()
+        child.wait()
+
+
+def _reachable(host: str) -> str:
+    return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+
+
+def _installed(name: str) -> Path:
+    """A folder that lies inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    inside = package / name
+    return inside if inside.is_dir() else package.parent / name.removeprefix("_")
