@@ -1,12 +1,103 @@
 """Runs every check."""
 
-from gradwatch.checks.finding import SEVERITIES, Findings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from gradwatch.checks.causes import in_order
+from gradwatch.checks.chains import chain_changed, idle_patterns
+from gradwatch.checks.clipping import always_clipped
+from gradwatch.checks.damage import damaged_file
+from gradwatch.checks.exploding import exploding
+from gradwatch.checks.finding import Finding, Findings
+from gradwatch.checks.incidents import Incident, incidents_in
+from gradwatch.checks.loss_scale import loss_scale
 from gradwatch.checks.non_finite import non_finite
-from gradwatch.checks.timeline import timelines
+from gradwatch.checks.profile import Profile
+from gradwatch.checks.progress import Progress
+from gradwatch.checks.scalars import non_finite_scalars
+from gradwatch.checks.scales import scale_cancelled
+from gradwatch.checks.silence import dead, no_gradient
+from gradwatch.checks.spikes import spikes
+from gradwatch.checks.timeline import Timeline, timelines
+from gradwatch.checks.updates import Updates, too_large, too_small
+from gradwatch.checks.vanishing import vanishing
 from gradwatch.runs import Run
 
 
 def diagnose(run: Run) -> Findings:
-    """What is wrong with a run, worst first."""
-    found = [finding for timeline in timelines(run) for finding in non_finite(timeline)]
-    return Findings(sorted(found, key=lambda f: (SEVERITIES.index(f.severity), f.step)))
+    """What is wrong with a run: worst first, and each cause before its consequences."""
+    if not isinstance(run, Run):
+        raise TypeError(
+            f"diagnose needs a Run, not {type(run).__name__}: write diagnose(open_run(path))."
+        )
+    phases = timelines(run)
+    found = list(_by_phase(phases))
+    found += non_finite_scalars(run, phases, list(found))
+    found += [*idle_patterns(phases), *chain_changed(phases)]
+    # Last, because some damage shows only when a block is read.
+    found += damaged_file(run)
+    abandoned = {t.phase.attempt for t in phases}
+    abandoned -= {t.phase.attempt for t in phases if not t.phase.superseded}
+    return Findings(in_order(_in_hindsight(finding, abandoned) for finding in found))
+
+
+def _by_phase(phases: Sequence[Timeline]) -> Iterator[Finding]:
+    earlier, ruined = None, False
+    for timeline in phases:
+        if not len(timeline.steps):
+            continue
+        incidents = incidents_in(timeline)
+        # A phase that takes over NaN weights has nothing to add.
+        if ruined and incidents and incidents[0].step_count == len(timeline.steps):
+            continue
+        yield from non_finite(timeline, incidents)
+        yield from loss_scale(timeline, incidents)
+        ruin = next((incident for incident in incidents if _ruins(incident)), None)
+        ruined = ruin is not None and not timeline.phase.superseded
+        sound = timeline.before(ruin.first_step) if ruin else timeline
+        if len(sound.steps):
+            earlier = Progress.of(sound, None if _starts_afresh(timeline, phases) else earlier)
+            yield from _while_sound(sound, earlier)
+
+
+def _ruins(incident: Incident) -> bool:
+    """After this, the numbers describe the NaN and not the model."""
+    return bool(incident.harmed_trainable) or not incident.recovered
+
+
+def _starts_afresh(timeline: Timeline, phases: Sequence[Timeline]) -> bool:
+    return timeline.phase.first_step <= phases[0].phase.first_step
+
+
+def _while_sound(timeline: Timeline, progress: Progress) -> Iterator[Finding]:
+    profile, updates = Profile.of(timeline), Updates.of(timeline)
+    yield from no_gradient(timeline, profile)
+    yield from scale_cancelled(timeline, profile)
+    yield from too_large(timeline, updates, progress)
+
+    blasts = list(exploding(timeline, progress))
+    yield from blasts
+    yield from (s for s in spikes(timeline, progress) if not any(_within(s, b) for b in blasts))
+
+    brakes = [*always_clipped(timeline), *dead(timeline, profile, progress)]
+    if not any(f.kind == "dead" and f.at_least("warning") for f in brakes):
+        brakes += vanishing(timeline, profile, progress, updates)
+    yield from brakes
+    # Any of these makes updates small, and a higher learning rate is then the wrong cure.
+    if not any(finding.at_least("warning") for finding in blasts + brakes):
+        yield from too_small(timeline, updates, progress)
+
+
+def _within(spike: Finding, blast: Finding) -> bool:
+    inside = blast.step <= spike.step + 1 and spike.step <= (blast.last_step or 0)
+    return inside and spike.tag == blast.tag and blast.at_least(spike.severity)
+
+
+def _in_hindsight(finding: Finding, abandoned: set[int]) -> Finding:
+    if not finding.superseded:
+        return finding
+    return replace(
+        finding,
+        severity="info" if finding.attempt in abandoned else finding.severity,
+        message=f"{finding.message} A restart has since replaced these steps.",
+    )

@@ -1,17 +1,21 @@
 """NaN or Inf in a gradient."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from gradwatch.chain.problems import listing
 from gradwatch.checks.finding import Evidence, Finding, Severity
-from gradwatch.checks.incidents import Incident, failed_rows, incidents_in
+from gradwatch.checks.incidents import Incident, failed_rows
+from gradwatch.checks.loss_scale import PERSISTENT_SKIPS, persists
 from gradwatch.checks.timeline import Timeline
 from gradwatch.checks.wording import counted, gradient_of, layer_of
 
 
-def non_finite(timeline: Timeline) -> Iterator[Finding]:
+def non_finite(timeline: Timeline, incidents: Sequence[Incident]) -> Iterator[Finding]:
     """A finding for the first incident, and another if a later one was the first to do harm."""
-    found = [incident for incident in incidents_in(timeline) if not _is_routine(incident)]
+    found = [incident for incident in incidents if not _is_routine(incident)]
     if not found:
         return
     harmful = next((incident for incident in found if _is_harmful(incident)), None)
@@ -23,11 +27,12 @@ def non_finite(timeline: Timeline) -> Iterator[Finding]:
 
 def _is_routine(incident: Incident) -> bool:
     """A loss scaler finds its scale by overflowing. That cannot make the loss itself fail."""
-    return incident.outcome == "overflow" and not (incident.loss_failed or incident.harmed)
+    unusual = incident.loss_failed or incident.harmed or persists(incident)
+    return incident.outcome == "overflow" and not unusual
 
 
 def _is_harmful(incident: Incident) -> bool:
-    return bool(incident.harmed) or (incident.harmed is None and not incident.recovered)
+    return bool(incident.harmed) or not (incident.recovered or incident.outcome == "skipped")
 
 
 def _report(timeline: Timeline, group: list[Incident]) -> Finding:
@@ -44,7 +49,7 @@ def _report(timeline: Timeline, group: list[Incident]) -> Finding:
     sentences = [*_origin(timeline, first), *_aftermath(first, last, count)]
     return timeline.finding(
         "non_finite",
-        _severity(first, last),
+        _severity(timeline, first, last),
         list(first.variables),
         first.first_step,
         " ".join(sentences),
@@ -52,23 +57,44 @@ def _report(timeline: Timeline, group: list[Incident]) -> Finding:
         evidence,
         last_step=last.last_step,
         superseded=first.superseded,
-        stat=timeline.size_stat,
+        stat=timeline.size_stat if first.variables else None,
         tap=first.tap,
+        tag=_failed_tag(timeline, first),
         stage=first.spread_by if first.made_by is None else first.made_by,
     )
 
 
-def _severity(first: Incident, last: Incident) -> Severity:
+def _severity(timeline: Timeline, first: Incident, last: Incident) -> Severity:
+    if first.outcome is None and last.recovered:
+        return "info"
     if first.outcome is None:
-        return "info" if last.recovered else "error"
+        return "warning" if _may_be_overflow(timeline, first) else "error"
     if first.outcome == "overflow" and last.recovered and not first.harmed:
         return "warning"
     return "error"
 
 
+def _may_be_overflow(timeline: Timeline, incident: Incident) -> bool:
+    """Other tools do not log their loss scaler. It overflows at first, under a finite loss."""
+    losses = timeline.column("loss")[timeline.table["has_loss"].to_numpy(bool)]
+    early = incident.last_step < PERSISTENT_SKIPS and incident.first_step <= 1
+    return early and len(losses) > 0 and bool(np.isfinite(losses).all())
+
+
+def _failed_tag(timeline: Timeline, incident: Incident) -> str | None:
+    """Which of another tool's global norms failed, if no variable is known to have."""
+    for tag in () if incident.variables else timeline.outline.global_norm_tags:
+        points = timeline.run.scalars(re.escape(tag), superseded=True)
+        if not np.isfinite(points["value"][points["step"] == incident.first_step]).all():
+            return tag
+    return None
+
+
 def _origin(timeline: Timeline, incident: Incident) -> Iterator[str]:
     chain, when = timeline.phase.chain, timeline.moment(incident.first_step)
     subject = gradient_of(list(incident.variables))
+    if tag := _failed_tag(timeline, incident):
+        subject = f"the global norm {tag!r}"
     if incident.made_by is not None:
         yield f"At {when}, {chain[incident.made_by]} made {subject} NaN or Inf."
     else:
@@ -107,7 +133,7 @@ def _advice(timeline: Timeline, incident: Incident) -> Iterator[str]:
             f"Look at {layer_of(incident.variables[0])!r} and what follows it for an operation "
             "whose derivative can be infinite, such as sqrt, log, a norm or a division at 0."
         )
-    elif incident.outcome is None and incident.recovered:
+    elif incident.outcome is None and (incident.recovered or _may_be_overflow(timeline, incident)):
         yield "With a float16 loss scaler this is routine. Without one, look at those batches."
     else:
         yield (

@@ -1,9 +1,10 @@
 """The steps of one phase. Checks take their baselines from these, and never from another phase."""
 
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,10 +13,22 @@ from gradwatch.checks.finding import Evidence, Finding, Kind, Severity
 from gradwatch.checks.wording import moment
 from gradwatch.events.block import Floats, Records
 from gradwatch.runs import Run
-from gradwatch.runs.outline import Outline, Phase
+from gradwatch.runs.outline import RAW, Outline, Phase
 from gradwatch.runs.overview import outline
 from gradwatch.runs.source import At
 from gradwatch.runs.streaming import Chunk, stream
+
+# Fewer steps than this cannot tell a lasting state from the start of training.
+MIN_STEPS = 10
+
+
+class Curve(NamedTuple):
+    """A global norm, on the steps where it was finite and above zero."""
+
+    steps: Records
+    norms: Floats
+    # Another tool's tag for it.
+    tag: str | None = None
 
 
 @dataclass(frozen=True)
@@ -34,6 +47,26 @@ class Timeline:
     def names(self) -> list[str]:
         return [variable.name for variable in self.phase.variables]
 
+    @cached_property
+    def curves(self) -> list[Curve]:
+        """The global norm before any clip. Another tool may log one for each network."""
+        tags = [tag for tag, tap in self.outline.global_norm_tags.items() if tap == RAW]
+        if len(tags) > 1:
+            return [self._logged_curve(tag) for tag in tags]
+        for name in ("global_norm", "applied_norm"):
+            if (usable := _usable(norms := self.column(name))).any():
+                return [Curve(self.steps[usable], norms[usable], *tags)]
+        return []
+
+    @property
+    def is_long_enough(self) -> bool:
+        """Other tools log now and then, so a few points may stand for many steps."""
+        return len(self.steps) >= 3 and self.steps[-1] - self.steps[0] + 1 >= MIN_STEPS
+
+    def before(self, step: int) -> "Timeline":
+        phase = replace(self.phase, last_step=min(self.phase.last_step, step - 1))
+        return replace(self, phase=phase, table=self.table[self.steps < step])
+
     def column(self, name: str) -> Floats:
         return self.table[name].to_numpy(np.float64)
 
@@ -51,7 +84,7 @@ class Timeline:
                 stat,
                 at=at,
                 variables=self.names,
-                steps=steps,
+                steps=steps or range(self.phase.first_step, self.phase.last_step + 1),
                 superseded=True,
                 attempt=self.phase.attempt,
                 phase=self.phase.phase,
@@ -102,9 +135,19 @@ class Timeline:
             kind, severity, variables, int(step), message, advice, plain, **known | where
         )
 
+    def _logged_curve(self, tag: str) -> Curve:
+        points = self.run.scalars(re.escape(tag), superseded=True)
+        ours = (points["attempt"] == self.phase.attempt) & (points["step"] <= self.phase.last_step)
+        points = points[ours & _usable(points["value"].to_numpy(np.float64))]
+        return Curve(points["step"].to_numpy(), points["value"].to_numpy(np.float64), tag)
+
     def _is_superseded(self, step: int) -> bool:
         later = self.table["superseded"].to_numpy()[self.steps >= step]
         return bool(later.all()) if len(later) else self.phase.superseded
+
+
+def _usable(norms: Floats) -> Records:
+    return np.isfinite(norms) & (norms > 0)
 
 
 def timelines(run: Run) -> list[Timeline]:

@@ -1,0 +1,90 @@
+"""Faults in the chain as it was declared: patterns with no effect, and chains that changed."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from gradwatch.chain.differences import chain_differences
+from gradwatch.chain.patterns import suggest_fix
+from gradwatch.chain.plan import Rule, Stage
+from gradwatch.chain.problems import listing
+from gradwatch.checks.finding import Finding
+from gradwatch.checks.timeline import Timeline
+from gradwatch.checks.wording import counted
+
+
+def idle_patterns(timelines: Sequence[Timeline]) -> Iterator[Finding]:
+    working = {
+        (stage.processor, rule.pattern)
+        for timeline in timelines
+        for stage in timeline.phase.chain
+        for rule in stage.rules
+        if rule.hits and not timeline.phase.superseded
+    }
+    for timeline in timelines:
+        for index, stage in enumerate(timeline.phase.chain):
+            for rule in stage.rules:
+                if found := _idle(timeline, index, stage, rule):
+                    # A pattern for layers that are frozen in one phase has its use in another.
+                    waits = not rule.matched and (stage.processor, rule.pattern) in working
+                    yield replace(found, severity="info") if waits else found
+
+
+def _idle(timeline: Timeline, index: int, stage: Stage, rule: Rule) -> Finding | None:
+    subject, step = f"{stage.processor} pattern {rule.pattern!r}", timeline.phase.first_step
+    if not rule.matched:
+        return timeline.finding(
+            "unmatched_pattern",
+            "warning",
+            [],
+            step,
+            f"{subject} matches none of {counted(len(timeline.names), 'variable')}.",
+            _fix(rule.pattern, timeline.names) or "Correct the pattern, or remove it.",
+            {"pattern": rule.pattern, "variables": len(timeline.names)},
+            stage=index,
+        )
+    if rule.wholly_shadowed and (rule.pattern != ".*" or rule.factor is not None):
+        takers = [r.pattern for r in stage.rules if set(r.hits + r.dropped) & set(rule.shadowed)]
+        taker = listing(takers) if takers else "an earlier stage"
+        return timeline.finding(
+            "shadowed_pattern",
+            "warning",
+            list(rule.shadowed),
+            step,
+            f"{subject} has no effect: {taker} took all that it matches, {listing(rule.shadowed)}.",
+            f"The first match wins: put it before {taker}, or remove it.",
+            {"pattern": rule.pattern, "matches": len(rule.shadowed)},
+            stage=index,
+        )
+    return None
+
+
+def _fix(pattern: str, names: list[str]) -> str:
+    """The pattern comes from a file, and to try out variants of it must not take for ever."""
+    repeats = sum(map(pattern.count, "*+{?"))
+    nested = any(f"){repeat}" in pattern for repeat in "*+{")
+    return "" if nested or repeats > 3 else suggest_fix(pattern, names)
+
+
+def chain_changed(timelines: Sequence[Timeline]) -> Iterator[Finding]:
+    for before, after in itertools.pairwise(timelines):
+        old, new = before.phase, after.phase
+        if not (changes := chain_differences(old.chain, new.chain)):
+            continue
+        restarted = old.attempt != new.attempt
+        # To start afresh, or to give a new phase more or other stages, is a choice.
+        lost = bool({s.processor for s in old.chain} - {s.processor for s in new.chain})
+        by_accident = new.first_step > timelines[0].phase.first_step if restarted else lost
+        kept = {str(stage) for stage in old.chain} & {str(stage) for stage in new.chain}
+        touched = [n for s in (*old.chain, *new.chain) if str(s) not in kept for n in s.hits]
+        yield after.finding(
+            "chain_changed",
+            "warning" if by_accident else "info",
+            list(dict.fromkeys(touched)),
+            new.first_step,
+            f"{'Training resumed' if restarted else 'A new phase began'} at step "
+            f"{new.first_step:,} with another chain: {'; '.join(changes)}.",
+            "A chain is not saved with the model or passed on to a new optimizer. If you meant "
+            "to keep it, attach it again, or give it to GradWatch(processors=...).",
+            {"stages_before": len(old.chain), "stages_after": len(new.chain)},
+        )

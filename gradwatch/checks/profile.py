@@ -1,0 +1,113 @@
+"""Each variable's gradient over a phase, from one pass in bounded memory."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradwatch.checks.timeline import Timeline
+from gradwatch.checks.wording import layer_of
+from gradwatch.events.block import Floats, Records
+from gradwatch.runs.streaming import Chunk
+
+_WINDOWS = 128
+_NEVER = np.iinfo(np.int64).max
+
+
+class Windows:
+    """The mean of a stat's finite values, for each variable, in equal stretches of the phase."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        stride = max(1, -(-len(timeline.steps) // _WINDOWS))
+        self.first_steps = np.unique(timeline.steps[::stride])
+        self._totals = np.zeros((len(self.first_steps), len(timeline.names)))
+        self.counts = np.zeros(self._totals.shape, np.int64)
+
+    def add(self, steps: Records, values: Floats) -> None:
+        windows = np.maximum(np.searchsorted(self.first_steps, steps, "right") - 1, 0)
+        for window in np.unique(windows):
+            part = values[windows == window] if windows[0] != windows[-1] else values
+            with np.errstate(over="ignore"):
+                total, count = part.sum(axis=0), len(part)
+                if not np.isfinite(total).all():
+                    finite = np.isfinite(part)
+                    total, count = part.sum(axis=0, where=finite), finite.sum(axis=0)
+                self._totals[window] += total
+            self.counts[window] += count
+
+    def means(self) -> Floats:
+        """[windows, variables], with NaN where nothing was measured."""
+        with np.errstate(invalid="ignore"):
+            return self._totals / self.counts
+
+
+@dataclass(frozen=True)
+class Profile:
+    # The first step of each window, and [windows, variables] of `Timeline.size_stat`.
+    first_steps: Records
+    sizes: Floats
+    # The rest have an element for each variable.
+    ever_measured: Records
+    finite_steps: Records
+    zero_steps: Records
+    # The unbroken exact zeros with which it ends: how many, and the step of the first.
+    final_zeros: Records
+    zero_since: Records
+
+    @classmethod
+    def of(cls, timeline: Timeline) -> "Profile":
+        windows, count = Windows(timeline), len(timeline.names)
+        measured, zeros, streak = np.zeros(count, bool), *np.zeros((2, count), np.int64)
+        since = np.full(count, _NEVER)
+        for chunk in timeline.chunks():
+            windows.add(chunk.steps, chunk.values)
+            measured |= chunk.measured.any(axis=0)
+            zeros += _follow_zeros(chunk, streak, since)
+        finite = windows.counts.sum(axis=0)
+        return cls(windows.first_steps, windows.means(), measured, finite, zeros, streak, since)
+
+
+def _follow_zeros(chunk: Chunk, streak: Records, since: Records) -> Records | int:
+    """Carry `streak` and `since` through a chunk, and count its zeros."""
+    zero, alive = chunk.values == 0, chunk.values > 0
+    revived = alive.any(axis=0)
+    streak[revived], since[revived] = 0, _NEVER
+    if not len(columns := np.flatnonzero(zero.any(axis=0))):
+        return 0
+    alive_later = np.logical_or.accumulate(alive[::-1, columns], axis=0)[::-1]
+    final = zero[:, columns] & ~alive_later
+    streak[columns] += final.sum(axis=0)
+    first = np.where(final.any(axis=0), chunk.steps[final.argmax(axis=0)], _NEVER)
+    since[columns] = np.minimum(since[columns], first)
+    counts: Records = zero.sum(axis=0)
+    return counts
+
+
+def layers(names: Iterable[str]) -> dict[str, list[int]]:
+    """The columns of each layer, from the input side to the output side."""
+    found: dict[str, list[int]] = {}
+    for column, name in enumerate(names):
+        found.setdefault(layer_of(name), []).append(column)
+    return found
+
+
+def medians(grid: Floats) -> Floats:
+    """The median of each column's values that are not NaN, or NaN if it has none."""
+    known = ~np.isnan(grid).all(axis=0)
+    found = np.full(grid.shape[1], np.nan)
+    if known.any():
+        found[known] = np.nanmedian(grid[:, known], axis=0)
+    return found
+
+
+def sizes_at(timeline: Timeline, first: int, last: int) -> Floats:
+    """Each variable's median size over a few steps, with 0 for one that has none."""
+    parts = [chunk.values for chunk in timeline.chunks(steps=range(first, last + 1))]
+    grid = np.concatenate([np.empty((0, len(timeline.names))), *parts])
+    return np.nan_to_num(medians(np.where(np.isfinite(grid), grid, np.nan)))
+
+
+def largest(timeline: Timeline, sizes: Floats) -> list[str]:
+    """The variables within a tenth of the largest, which are those that make up a global norm."""
+    ranked = np.argsort(-sizes, kind="stable")
+    return [timeline.names[c] for c in ranked if sizes[c] > 0.1 * sizes[ranked[0]]]

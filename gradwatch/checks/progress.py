@@ -1,0 +1,81 @@
+"""What the loss did. Many a strange gradient is harmless, and the loss tells which."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradwatch.checks.finding import Evidence
+from gradwatch.checks.timeline import Timeline
+from gradwatch.events.block import Floats, Records
+
+# The shares of its first value that the loss must shed to count as having moved, and so on.
+MOVED, LEARNED, CONVERGED = 0.05, 0.25, 0.9
+# One batch's loss is noisy, so a level is the median of at least this many.
+_FEW = 5
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The finite losses of a phase. Where there are none, every level is NaN."""
+
+    steps: Records
+    losses: Floats
+    # The level at the start of the run, which may lie in an earlier phase.
+    origin: float
+
+    @classmethod
+    def of(cls, timeline: Timeline, earlier: "Progress | None" = None) -> "Progress":
+        losses = timeline.column("loss")
+        known = np.isfinite(losses)
+        origin = earlier.origin if earlier and not math.isnan(earlier.origin) else None
+        return cls(timeline.steps[known], losses[known], origin or _start(losses[known]))
+
+    @property
+    def known(self) -> bool:
+        return len(self.losses) > 1
+
+    @property
+    def start(self) -> float:
+        return _start(self.losses)
+
+    @property
+    def end(self) -> float:
+        count = min(max(_FEW, len(self.losses) // 10), len(self.losses) // 2)
+        return _median(self.losses[len(self.losses) - count :])
+
+    def fell(self, share: float) -> bool:
+        """Whether this phase shed that share of its first loss."""
+        return self.end < self.start - share * abs(self.start)
+
+    def run_fell(self, share: float) -> bool:
+        """The same for the run so far: a phase that resumes a trained model has little to shed."""
+        return self.fell(share) or self.end <= self.origin - share * abs(self.origin)
+
+    def between(self, first: int, last: int) -> Floats:
+        start, stop = np.searchsorted(self.steps, [first, last + 1])
+        return self.losses[start:stop]
+
+    def before(self, step: int, count: int = _FEW) -> float:
+        stop = int(np.searchsorted(self.steps, step))
+        return _median(self.losses[max(0, stop - count) : stop])
+
+    def after(self, step: int, count: int = _FEW) -> float:
+        start = int(np.searchsorted(self.steps, step, "right"))
+        return _median(self.losses[start : start + count])
+
+    def evidence(self) -> Evidence:
+        return {"first_loss": self.start, "last_loss": self.end} if self.known else {}
+
+    def sentence(self) -> str:
+        return f" The loss went from {self.start:.3g} to {self.end:.3g}." if self.known else ""
+
+
+def _start(losses: Floats) -> float:
+    """If the very first update wrecks the model, only the first loss is that of the start."""
+    level = _median(losses[: min(_FEW, max(1, len(losses) // 4))])
+    return float(losses[0]) if len(losses) and 0 < 3 * losses[0] < level else level
+
+
+def _median(values: Floats) -> float:
+    return float(np.median(values)) if len(values) else math.nan

@@ -1,0 +1,153 @@
+"""NaN or Inf in plain scalars, whoever wrote them, and in the recorded loss."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from gradwatch.chain.problems import listing
+from gradwatch.checks.finding import Finding, Severity
+from gradwatch.checks.timeline import Timeline
+from gradwatch.checks.wording import counted, moment
+from gradwatch.runs import Run
+from gradwatch.runs.overview import epoch_tags, scalar_tags
+
+_LOSS = re.compile("loss|cost", re.IGNORECASE)
+# PyTorch gives NaN for the deviation of a single element.
+_DEVIATION = re.compile(r"(^|[/_])std(dev)?($|[/_])")
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """The non-finite points of one series in one attempt."""
+
+    # None for the loss that gradwatch recorded.
+    tag: str | None
+    attempt: int
+    in_epochs: bool
+    first: int
+    last: int
+    count: int
+    points: int
+    recovered: bool
+    superseded: bool
+
+    @property
+    def name(self) -> str:
+        return self.tag or "loss"
+
+    @property
+    def is_loss(self) -> bool:
+        return bool(_LOSS.search(self.name))
+
+    @property
+    def severity(self) -> Severity:
+        if self.recovered:
+            return "info"
+        # A metric that never had a value, such as a mean over no episodes, has not broken down.
+        return "warning" if self.count == self.points and not self.is_loss else "error"
+
+
+def non_finite_scalars(
+    run: Run, timelines: Sequence[Timeline], known: Sequence[Finding]
+) -> Iterator[Finding]:
+    """A finding for each attempt and severity, on the failures that `known` does not explain."""
+    groups: dict[tuple[int, Severity], list[_Failure]] = {}
+    for failure in _failures(run, timelines):
+        if not any(_explains(finding, failure, timelines) for finding in known):
+            groups.setdefault((failure.attempt, failure.severity), []).append(failure)
+    for group in groups.values():
+        yield _report(sorted(group, key=lambda f: (f.in_epochs, f.first, not f.is_loss)), timelines)
+
+
+def _failures(run: Run, timelines: Sequence[Timeline]) -> Iterator[_Failure]:
+    for timeline in timelines:
+        table = timeline.table[timeline.table["has_loss"]]
+        if timeline.outline.ours and not np.isfinite(table["loss"]).all():
+            yield _failure(None, table.rename(columns={"loss": "value"}), in_epochs=False)
+    tags, in_epochs = set(scalar_tags(run)), set(epoch_tags(run))
+    # The table of all tags at once would repeat the largest part of another tool's log.
+    for batch in _batches(sorted(tags)):
+        table = run.scalars("|".join(map(re.escape, batch)), superseded=True)
+        failed = table[table["tag"].isin(table["tag"][~np.isfinite(table["value"])].unique())]
+        for _, points in failed.groupby(["tag", "attempt"], observed=True):
+            tag, finite = points["tag"].iloc[0], np.isfinite(points["value"])
+            if not finite.all() and (finite.any() or not _DEVIATION.search(tag)):
+                yield _failure(tag, points, tag in in_epochs)
+
+
+def _batches(tags: list[str]) -> Iterator[list[str]]:
+    return (tags[start : start + 20] for start in range(0, len(tags), 20))
+
+
+def _failure(tag: str | None, points: pd.DataFrame, in_epochs: bool) -> _Failure:
+    finite = np.isfinite(points["value"].to_numpy(np.float64))
+    bad = points[~finite]
+    return _Failure(
+        tag,
+        attempt=int(bad["attempt"].iloc[0]),
+        in_epochs=in_epochs,
+        first=int(bad["step"].iloc[0]),
+        last=int(bad["step"].iloc[-1]),
+        count=len(bad),
+        points=len(points),
+        recovered=bool(finite[-1]),
+        superseded=bool(bad["superseded"].all()),
+    )
+
+
+def _explains(finding: Finding, failure: _Failure, timelines: Sequence[Timeline]) -> bool:
+    """Whether a failed gradient is the cause. Other writers number their attempts apart from us."""
+    if finding.kind != "non_finite" or not (failure.recovered or finding.at_least("warning")):
+        return False
+    same_writer = failure.tag is None or not timelines[0].outline.ours
+    if same_writer and finding.attempt != failure.attempt:
+        return False
+    return failure.in_epochs or finding.step <= failure.first
+
+
+def _report(group: list[_Failure], timelines: Sequence[Timeline]) -> Finding:
+    lead, names = group[0], list(dict.fromkeys(failure.name for failure in group))
+    epoch, batch = _position(lead, timelines)
+    when = f"epoch {lead.first}" if lead.in_epochs else moment(lead.first, epoch, batch)
+    others = f" So did {listing(names[1:])}." if names[1:] else ""
+    if lead.recovered:
+        advice = "A mean over nothing gives this. If that is not the cause, look at those steps."
+    elif lead.is_loss:
+        advice = (
+            "Look in the data for NaN, and in the loss for log(0) or a division by 0. If it grew "
+            "first, lower the learning rate."
+        )
+    else:
+        advice = f"Look at how {lead.name!r} is computed, for a division by 0 or an empty mean."
+    return Finding(
+        "non_finite",
+        lead.severity,
+        [],
+        lead.first,
+        f"{lead.name!r} became NaN or Inf at {when}, for {lead.count:,} of "
+        f"{counted(lead.points, 'point')}, and {'recovered' if lead.recovered else 'ends so'}."
+        + others,
+        advice,
+        {
+            "tag": lead.name,
+            "failed_points": lead.count,
+            "tags": len(names),
+            "step_unit": "epoch" if lead.in_epochs else "step",
+        },
+        last_step=lead.last,
+        epoch=epoch,
+        batch=batch,
+        attempt=lead.attempt,
+        superseded=lead.superseded,
+        tag=lead.tag,
+    )
+
+
+def _position(failure: _Failure, timelines: Sequence[Timeline]) -> tuple[int | None, int | None]:
+    if failure.in_epochs:
+        return failure.first, None
+    found = (t.position(failure.first) for t in timelines if t.phase.attempt == failure.attempt)
+    return next((place for place in found if place != (None, None)), (None, None))

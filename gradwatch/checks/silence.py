@@ -1,0 +1,98 @@
+"""Variables that get no signal: a gradient that stays exactly zero, or none at all."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from gradwatch.chain.problems import listing
+from gradwatch.checks.finding import Finding
+from gradwatch.checks.profile import Profile, layers
+from gradwatch.checks.progress import CONVERGED, Progress
+from gradwatch.checks.timeline import MIN_STEPS, Timeline
+from gradwatch.checks.wording import counted, gradient_of, is_bias
+from gradwatch.events.block import Records
+
+# An expert or a dropped branch rests now and then. Its zeros must be this unlikely to be a rest.
+CHANCE_OF_A_REST = 1e-6
+
+
+def dead(timeline: Timeline, profile: Profile, progress: Progress) -> Iterator[Finding]:
+    silent = _stays_zero(timeline, profile)
+    if not silent.any():
+        return
+    columns = np.flatnonzero(silent)[::-1]
+    variables = [timeline.names[column] for column in columns]
+    step = int(profile.zero_since[silent].min())
+    message = (
+        f"From {timeline.moment(step)} on, {gradient_of(variables)} is exactly zero "
+        f"({len(variables)} of {counted(len(timeline.names), 'variable')})."
+    )
+    whole = [name for name, own in layers(timeline.names).items() if silent[own].all()]
+    only_biases = all(is_bias(timeline.phase.variables[column]) for column in columns)
+    fitted = progress.run_fell(CONVERGED) and abs(progress.end) < 1e-6 * abs(progress.origin)
+    if fitted:
+        advice = "The loss is 0 too: the model fits its data, and training can stop."
+    elif only_biases:
+        advice = "A bias that a norm or the loss cancels is like this, and can be left out."
+    elif silent[profile.ever_measured].all():
+        advice = (
+            "Nothing flows back from the loss. Look for a saturated or clipped output, a mask or "
+            "sample weights of zero, or a loss that does not depend on the model."
+        )
+    elif whole:
+        advice = (
+            f"Look at {whole[-1]!r} and what follows it: a ReLU whose inputs are all negative, or "
+            "weights that are all zero, pass nothing back. "
+        ) + (
+            "Check the initialisers, or try a leaky activation."
+            if step == timeline.phase.first_step
+            else "Lower the learning rate, or try a leaky activation."
+        )
+    else:
+        advice = f"The input that {variables[0]!r} multiplies is probably always zero. Check it."
+    yield timeline.finding(
+        "dead",
+        "info" if fitted or only_biases else "warning",
+        variables,
+        step,
+        message + progress.sentence(),
+        advice,
+        {"zero_steps": profile.final_zeros[silent].max(), **progress.evidence()},
+        stat=timeline.size_stat,
+    )
+
+
+def _stays_zero(timeline: Timeline, profile: Profile) -> Records:
+    streak = profile.final_zeros
+    # Behind a layer that starts at zero, gradients are zero until updates have moved it.
+    updates = timeline.steps[~timeline.had_outcome("accumulated")]
+    lasted = len(updates) - np.searchsorted(updates, profile.zero_since)
+    needed = MIN_STEPS if timeline.outline.ours or not timeline.is_long_enough else 3
+    rest_share = (profile.zero_steps - streak) / np.maximum(1, profile.finite_steps - streak)
+    silent: Records = (np.minimum(streak, lasted) >= needed) & (
+        rest_share**streak < CHANCE_OF_A_REST
+    )
+    return silent
+
+
+def no_gradient(timeline: Timeline, profile: Profile) -> Iterator[Finding]:
+    # In another tool's log, a variable with no points may only have gone unlogged.
+    if not timeline.outline.ours or not profile.ever_measured.any():
+        return
+    dropped = {n for stage in timeline.phase.chain for rule in stage.rules for n in rule.dropped}
+    missing = list(itertools.compress(timeline.names, ~profile.ever_measured))[::-1]
+    if variables := [name for name in missing if name not in dropped]:
+        yield timeline.finding(
+            "no_gradient",
+            "warning",
+            variables,
+            timeline.phase.first_step,
+            f"The loss does not depend on {listing(variables)}: the gradient is None on every "
+            "step, so nothing is learned there.",
+            f"Follow {variables[0]!r} to the loss, and look for an unused output, stop_gradient, "
+            "an operation with no derivative such as round or argmax, or work done outside the "
+            "tape. If it is meant to stay fixed, set trainable = False.",
+            {"variables_without": len(variables), "variables": len(timeline.names)},
+            stat="norm",
+        )

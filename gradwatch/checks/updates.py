@@ -1,0 +1,140 @@
+"""Updates far too large or too small for the weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradwatch.checks.finding import Evidence, Finding
+from gradwatch.checks.profile import Windows, medians
+from gradwatch.checks.progress import CONVERGED, LEARNED, MOVED, Progress
+from gradwatch.checks.timeline import Timeline
+from gradwatch.checks.wording import is_bias, times
+from gradwatch.events.block import Floats, Records
+from gradwatch.runs.outline import UPDATE_RATIO
+
+# Each is an update's norm as a share of its weight's.
+USUAL = 1e-3
+TOO_SMALL = 2e-5
+# For one variable on most steps, and for most variables on one step.
+TOO_LARGE = 0.1
+TOO_LARGE_AT_ONCE = 0.3
+# How many times its earlier level the loss must reach for an update to have thrown it off.
+LOSS_JUMP = 3.0
+_AFTERMATH_STEPS = 20
+
+
+@dataclass(frozen=True)
+class Updates:
+    """The update ratios of the steps that were applied.
+
+    Biases, and other weights that start at zero, are at first no larger than their updates. They
+    are left out.
+    """
+
+    steps: Records  # the first one measured in each window
+    ratios: Floats  # [windows, variables]
+
+    @classmethod
+    def of(cls, timeline: Timeline) -> "Updates":
+        windows = Windows(timeline)
+        idle = timeline.table["outcome"].notna().to_numpy() & ~timeline.had_outcome("applied")
+        firsts = np.full(len(windows.first_steps), timeline.phase.last_step)
+        for chunk in timeline.chunks(UPDATE_RATIO):
+            applied = ~idle[np.searchsorted(timeline.steps, chunk.steps)]
+            steps = chunk.steps[applied]
+            windows.add(steps, chunk.values[applied])
+            np.minimum.at(firsts, np.searchsorted(windows.first_steps, steps, "right") - 1, steps)
+        ratios = windows.means()
+        ratios[:, [is_bias(variable) for variable in timeline.phase.variables]] = np.nan
+        measured = ~np.isnan(ratios).all(axis=1)
+        ratios = ratios[measured]
+        ratios[:, np.isnan(ratios[:1]).any(axis=0)] = np.nan
+        return cls(firsts[measured], ratios)
+
+    def typical(self, column: int) -> float:
+        return float(medians(self.ratios[:, [column]])[0])
+
+
+def too_large(timeline: Timeline, updates: Updates, progress: Progress) -> Iterator[Finding]:
+    overall, typical = medians(updates.ratios.T), medians(updates.ratios)
+    violent = [
+        window
+        for window in np.flatnonzero(overall > TOO_LARGE_AT_ONCE)
+        if _threw_off(progress, int(updates.steps[window]))
+    ]
+    if violent:
+        window, ratios, limit = violent[0], updates.ratios[violent[0]], TOO_LARGE_AT_ONCE
+    elif timeline.is_long_enough and len(overall) > 1 and (typical > TOO_LARGE).any():
+        window = np.argmax(updates.ratios[:, np.nanargmax(typical)] > TOO_LARGE)
+        ratios, limit = typical, TOO_LARGE
+    else:
+        return
+    columns = [c for c in np.argsort(-ratios, kind="stable") if ratios[c] > limit]
+    step, worst, name = int(updates.steps[window]), ratios[columns[0]], timeline.names[columns[0]]
+    rate = _rate(timeline, step)
+    if len(columns) < np.count_nonzero(~np.isnan(ratios)) / 2:
+        advice = f"Slow those variables with ScaleUpdate, by a factor near {USUAL / worst:.0e}."
+    else:
+        advice = f"Lower the learning rate{_to_try(rate, TOO_LARGE / 10 / worst)}, or warm it up."
+    yield timeline.finding(
+        "update_ratio",
+        "info" if progress.fell(2 * LEARNED) else "warning",
+        [timeline.names[column] for column in columns],
+        step,
+        f"Updates are too large: {'at' if violent else 'from'} {timeline.moment(step)}, one moves "
+        f"{name!r} by {times(worst)} its own norm, where {USUAL:g} is usual.{progress.sentence()}",
+        advice,
+        _evidence(worst, rate, progress),
+        stat=UPDATE_RATIO,
+    )
+
+
+def _threw_off(progress: Progress, step: int) -> bool:
+    """One large update is harmless if the weights were small. The loss tells."""
+    level = max(progress.start, progress.before(step + 1))
+    aftermath = progress.between(step + 1, step + _AFTERMATH_STEPS)
+    jumped = len(aftermath) > 0 and aftermath.max() > level + (LOSS_JUMP - 1) * abs(level)
+    return jumped or (len(aftermath) >= _AFTERMATH_STEPS and not progress.run_fell(LEARNED))
+
+
+def too_small(timeline: Timeline, updates: Updates, progress: Progress) -> Iterator[Finding]:
+    """Even the fastest variable at its fastest: warm-up, decay and convergence all pass."""
+    fastest = float(np.fmax.reduce(updates.ratios, axis=None, initial=np.nan))
+    rates = timeline.column("learning_rate")
+    warming_up = rates[-1] > 1.2 * rates[len(rates) // 2]
+    if warming_up or progress.fell(MOVED) or not (fastest < TOO_SMALL and timeline.is_long_enough):
+        return
+    typical, rate = medians(updates.ratios), float(np.fmax.reduce(rates))
+    columns = [c for c in np.argsort(typical, kind="stable") if not np.isnan(typical[c])]
+    if fastest:
+        advice = f"Raise the learning rate{_to_try(rate, USUAL / fastest)}."
+    else:
+        advice = "Check that the learning rate is not 0, and that the weights are not float16."
+    # Gentle fine-tuning of a trained model looks the same, down to about a hundredth of this.
+    gentle = fastest > TOO_SMALL / 100 and (progress.run_fell(LEARNED) or not progress.known)
+    harmless = progress.run_fell(CONVERGED) or (gentle and (progress.known or fastest > 1e-6))
+    yield timeline.finding(
+        "update_ratio",
+        "info" if harmless else "warning",
+        [timeline.names[column] for column in columns],
+        timeline.phase.first_step,
+        f"Updates are too small: none moves a weight by more than {fastest:.2g} of its norm, "
+        f"where {USUAL:g} is usual.{progress.sentence()}",
+        advice,
+        _evidence(fastest, rate, progress),
+        stat=UPDATE_RATIO,
+    )
+
+
+def _rate(timeline: Timeline, step: int) -> float:
+    return float(timeline.column("learning_rate")[timeline.row_of(step)])
+
+
+def _to_try(rate: float, factor: float) -> str:
+    return f" from {rate:.2g} to about {rate * factor:.0e}" if rate > 0 else ""
+
+
+def _evidence(ratio: float, rate: float, progress: Progress) -> Evidence:
+    known: Evidence = {"learning_rate": rate} if np.isfinite(rate) else {}
+    return {"update_ratio": ratio, **known, **progress.evidence()}
