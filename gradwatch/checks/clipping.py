@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradwatch.chain.patterns import select
 from gradwatch.chain.plan import Stage
 from gradwatch.checks.finding import Evidence, Finding, Severity
 from gradwatch.checks.timeline import MIN_STEPS, Timeline
 from gradwatch.events.block import Floats, Records, global_norm
 from gradwatch.runs.inspection import phase_rules
+from gradwatch.runs.matching import matching
 
 # A clip here leaves ordinary steps alone and still catches the outliers.
 CLIP_PERCENTILE = 90
@@ -80,7 +80,7 @@ def _compared_values(timeline: Timeline, index: int, stage: Stage) -> tuple[Reco
     """For each step, the largest value that the stage held against its threshold."""
     over = stage.settings.get("norm_over")
     chosen = np.isin(
-        timeline.names, select(over, timeline.names) if isinstance(over, str) else stage.hits
+        timeline.names, matching(over, timeline.names) if isinstance(over, str) else stage.hits
     )
     sizes = np.array([variable.size or 1 for variable in timeline.phase.variables])[chosen]
     # Elements are measured only at taps, and the nearest one before the stage must do.

@@ -73,11 +73,14 @@ def _while_sound(timeline: Timeline, progress: Progress) -> Iterator[Finding]:
     profile, updates = Profile.of(timeline), Updates.of(timeline)
     yield from no_gradient(timeline, profile)
     yield from scale_cancelled(timeline, profile)
-    yield from too_large(timeline, updates, progress)
 
     blasts = list(exploding(timeline, progress))
+    blasts += [s for s in spikes(timeline, progress) if not any(_within(s, b) for b in blasts)]
     yield from blasts
-    yield from (s for s in spikes(timeline, progress) if not any(_within(s, b) for b in blasts))
+    # A large gradient makes a large update, which is news only if it came first.
+    for finding in too_large(timeline, updates, progress):
+        if not any(b.step <= finding.step and b.at_least("warning") for b in blasts):
+            yield finding
 
     brakes = [*always_clipped(timeline), *dead(timeline, profile, progress)]
     if not any(f.kind == "dead" and f.at_least("warning") for f in brakes):
