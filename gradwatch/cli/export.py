@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
 
 import typer
 
@@ -84,22 +84,11 @@ def _tables(
 
 def _write(tables: Iterator[tuple[str, "pd.DataFrame"]], output: Path) -> int:
     """The file appears only once it is whole."""
-    import pyarrow as pa
-    from pyarrow import csv, parquet
-
-    from gradwatch.runs.tables import stats_table
-
     output, rows = output.expanduser(), 0
     is_csv = output.suffix.lower() == ".csv"
-    schema = _to_arrow("", stats_table([], [], ""), is_csv).schema
     partial = output.with_name(f".{output.name}.partial")
     try:
-        with (
-            pa.OSFile(str(partial), "wb") as file,
-            csv.CSVWriter(file, schema)
-            if is_csv
-            else parquet.ParquetWriter(file, schema, compression="zstd") as writer,
-        ):
+        with partial.open("wb") as file, _writer(file, is_csv) as writer:
             for name, table in tables:
                 writer.write_table(_to_arrow(name, table, is_csv))
                 rows += len(table)
@@ -107,6 +96,19 @@ def _write(tables: Iterator[tuple[str, "pd.DataFrame"]], output: Path) -> int:
     finally:
         partial.unlink(missing_ok=True)
     return rows
+
+
+def _writer(file: BinaryIO, is_csv: bool) -> Any:
+    from pyarrow import csv, parquet
+
+    from gradwatch.runs.tables import stats_table
+
+    schema = _to_arrow("", stats_table([], [], ""), is_csv).schema
+    if is_csv:
+        return csv.CSVWriter(file, schema)
+    # Parquet's minimum and maximum leave NaN out, and DuckDB, trusting them, would overlook it.
+    indexed = ["run", "step", "variable", "finite"]
+    return parquet.ParquetWriter(file, schema, compression="zstd", write_statistics=indexed)
 
 
 def _to_arrow(run: str, table: "pd.DataFrame", is_csv: bool) -> Any:

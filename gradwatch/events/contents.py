@@ -15,6 +15,7 @@ class BlockEntry:
 
     offset: int
     size: int
+    checksum: int
     key: BlockKey
     steps: Records  # STEP
 

@@ -12,6 +12,7 @@ from gradwatch.events.block import Records
 from gradwatch.events.contents import BlockEntry, Contents
 from gradwatch.events.damage import Damage, MalformedError, NewerFormatError
 from gradwatch.events.documents import decode_audit, decode_manifest
+from gradwatch.events.framing import checksum
 from gradwatch.events.lookalikes import read_lookalikes
 from gradwatch.events.manifest import Audit, Manifest
 from gradwatch.events.scanning import OVERHEAD, Batch, Gap, Read, payload_of, scan
@@ -125,7 +126,7 @@ class EventReader:
     def _take_packed(self, tag: str, data: bytes, offset: int, size: int) -> None:
         if tag == tags.BLOCK:
             block = PackedBlock(data)
-            self._blocks.append(BlockEntry(offset, size, block.key, block.steps()))
+            self._blocks.append(BlockEntry(offset, size, checksum(data), block.key, block.steps()))
         elif tag == tags.AUDIT:
             self._audits.append(decode_audit(data))
         elif not data or data != self._last_manifest:
@@ -151,10 +152,8 @@ def values_in(record: bytes) -> Any:
 def block_in(record: bytes, entry: BlockEntry) -> PackedBlock:
     """The block in a record that is read a second time."""
     for value in values_in(record):
-        if value.tag == tags.BLOCK:
-            block = PackedBlock(value.tensor.tensor_content)
-            if block.key == entry.key and block.steps().tobytes() == entry.steps.tobytes():
-                return block
+        if checksum(data := value.tensor.tensor_content) == entry.checksum:
+            return PackedBlock(data)
     raise MalformedError("a record has changed since it was first read")
 
 

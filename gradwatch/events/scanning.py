@@ -1,5 +1,6 @@
 """Finds the intact records in a file, and finds its way again after damage."""
 
+import itertools
 import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import google_crc32c
 import numpy as np
 
+from gradwatch.events.block import Records
 from gradwatch.events.damage import CUT_SHORT
 from gradwatch.events.framing import HEAD, TAIL, checksum
 from gradwatch.events.limits import MAX_RECORD_BYTES
@@ -65,32 +67,26 @@ class _Scanner:
         self._end = end
         self._window = b""
         self._window_start = 0
+        self._stride = _WINDOW
         # A file full of false starts, each claiming to be long, would take quadratic time.
         self._patience = 16 * (end - start) + _WINDOW
 
     def batch_at(self, offset: int) -> Batch:
         """The records from `offset` up to the first fault, or to the end of the window."""
-        batch = Batch([], [])
         length = _length(self._bytes(offset, HEAD.size))
         if length is None or length > min(MAX_RECORD_BYTES, self._end - offset - OVERHEAD):
-            return batch
+            return Batch([], [])
         self._cover(offset, length + OVERHEAD)
-        data, base = self._window, self._window_start
-        at, size = offset - base, len(data)
-        # Most records share a few lengths, so that one look-up both reads and checks a head.
-        lengths: dict[bytes, int | None] = {}
-        while True:
-            first = at + HEAD.size
-            head = data[at:first]
-            length = lengths.get(head) or lengths.setdefault(head, _length(head))
-            if length is None or (last := first + length) + TAIL.size > size:
-                return batch
-            payload = data[first:last]
-            if TAIL.unpack_from(data, last)[0] != checksum(payload):
-                return batch
-            batch.offsets.append(base + at)
-            batch.payloads.append(payload)
-            at = last + TAIL.size
+        data, head, tail = self._window, HEAD.size, TAIL.size
+        bounds = _bounds(data, offset - self._window_start, self._stride)
+        payloads = [data[start + head : stop - tail] for start, stop in itertools.pairwise(bounds)]
+        edges = np.array(bounds)
+        crcs = np.fromiter(map(google_crc32c.value, payloads), np.uint32, len(payloads))
+        failed = np.flatnonzero(_masked(crcs) != _words(data)[edges[1:] - tail])
+        intact = int(failed[0]) if len(failed) else len(payloads)
+        # What follows a fault is walked again, so walk less far where faults are many.
+        self._stride = 16 if len(failed) else min(8 * self._stride, _WINDOW)
+        return Batch((edges[:intact] + self._window_start).tolist(), payloads[:intact])
 
     def fault_at(self, offset: int) -> str | None:
         """Why there is no intact record at `offset`."""
@@ -135,6 +131,34 @@ def _length(head: bytes) -> int | None:
     return length if checksum(head[:8]) == expected else None
 
 
+def _bounds(data: bytes, at: int, most: int) -> list[int]:
+    """Where each whole record starts, up to the first bad head, and where the last one ends."""
+    # Most records share a few lengths, so that one look-up both reads and checks a head.
+    sizes: dict[bytes, int] = {}
+    bounds, head_size = [at], HEAD.size
+    for _ in range(most):
+        head = data[at : at + head_size]
+        try:
+            at += sizes[head]
+        except KeyError:
+            if (length := _length(head)) is None:
+                break
+            at += sizes.setdefault(head, length + OVERHEAD)
+        bounds.append(at)
+    return bounds[:-1] if at > len(data) else bounds
+
+
+def _words(data: bytes) -> Records:
+    """The 32-bit number that starts at each byte."""
+    return np.ndarray((max(0, len(data) - 3),), "<u4", data, strides=(1,))
+
+
+def _masked(crcs: Records) -> Records:
+    """What `checksum` does to a CRC, for many at once. The CRC of no bytes is 0."""
+    masked: Records = ((crcs >> 15) | (crcs << 17)) + np.uint32(checksum(b""))
+    return masked
+
+
 def _crc_of_length(length: int) -> int:
     return int(google_crc32c.value(struct.pack("<Q", length)))
 
@@ -152,13 +176,10 @@ _CRC_OF_BYTE = np.array(
 
 def _heads(data: bytes) -> list[int]:
     """Each place in `data` that holds a length below 4 GiB and then its checksum."""
-    if len(data) < HEAD.size:
-        return []
-    words = np.ndarray((len(data) - 3,), "<u4", data, strides=(1,))
+    words = _words(data)
     places = np.flatnonzero((words[4:-4] == 0) & (words[8:] != 0))
     crc = np.full(len(places), _CRC_OF_ZERO, np.uint32)
     for place, table in enumerate(_CRC_OF_BYTE):
         crc ^= table[np.frombuffer(data, np.uint8)[places + place]]
-    masked = ((crc >> 15) | (crc << 17)) + np.uint32(0xA282EAD8)
-    found: list[int] = places[masked == words[places + 8]].tolist()
+    found: list[int] = places[_masked(crc) == words[places + 8]].tolist()
     return found

@@ -7,6 +7,7 @@ from gradwatch.runs.outline import APPLIED, RAW
 
 # What a tag can hold, beside a stat of `outline.STATS`.
 HISTOGRAM = "histogram"
+LOSS, LEARNING_RATE = "loss", "learning_rate"
 GLOBAL_NORM = "global_norm"
 HALF_NORM = "half_norm"
 SMOOTHED_RMS = "smoothed_rms"
@@ -20,6 +21,8 @@ class Convention:
     pattern: str
     holds: str
     tap: str = RAW
+    # A user's own pattern, as they wrote it.
+    given: str | None = None
 
 
 def _row(template: str, holds: str, tap: str = RAW) -> Convention:
@@ -49,7 +52,8 @@ CONVENTIONS = (
     _row(r"SummaryGradient(?:_\d+)?/<var>-grad", HISTOGRAM),
     _row(r"SummaryGradient(?:_\d+)?/<var>/rms", SMOOTHED_RMS),
     # RETURNN
-    _row("global_grad_norm|(?:.*/)?grad_norm:p2", GLOBAL_NORM),
+    _row("global_grad_norm", GLOBAL_NORM),
+    _row("grad_norm:p2", GLOBAL_NORM),
     _row("grad_of_<var>_l2", HALF_NORM),
     _row("grad_of_<var>_rms", "rms"),
     _row("grad_of_<var>_mean", MEAN),

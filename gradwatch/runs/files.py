@@ -1,5 +1,6 @@
 """Follows the event files of one run as they appear, grow, are replaced and go."""
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from gradwatch.runs.cache import remember
 from gradwatch.runs.discovery import Member, list_folder
 from gradwatch.runs.places import Entry, Place
 
+_MAX_FOLDERS_TRIED = 20
 _serials = itertools.count()
 
 
@@ -91,24 +93,32 @@ class RunFiles:
             counts[file.ours, file.prefix] += 1
         return numbered
 
-    def refresh(self) -> bool:
-        """Read what is new, and say whether anything was."""
+    def refresh(self) -> object:
+        """Read what is new. What this returns equals the last time's if nothing was."""
         members = {member.entry.place.address: member for member in self._members()}
-        before = (self._state(), self.lost)
         for address in self._followed.keys() - members.keys():
             size = self._followed.pop(address).entry.size
             self._lost[address] = Damage(address, 0, size, "the file was deleted")
         for address, member in members.items():
+            # If reading is interrupted, the reader is left out, and a new one starts afresh.
+            known = self._followed.pop(address, None)
             try:
-                self._followed[address] = _follow(member, self._followed.get(address))
+                known = _follow(member, known)
                 self._lost.pop(address, None)
             except OSError as error:
                 cause = f"the file cannot be read: {error.strerror or error}"
                 self._lost[address] = Damage(address, 0, member.entry.size, cause)
-        return (self._state(), self.lost) != before
+            if known:
+                self._followed[address] = known
+        return {(known.entry, known.file.serial) for known in self._followed.values()}, self.lost
 
-    def _state(self) -> list[Entry]:
-        return [followed.entry for followed in self._followed.values()]
+    def runs_inside(self) -> list[str]:
+        """The subfolders that are other runs. This looks only one level down, and not at many."""
+        with contextlib.suppress(OSError):
+            others = list_folder(self._place).others if self._is_folder else {}
+            nearest = itertools.islice(others.items(), _MAX_FOLDERS_TRIED)
+            return [name for name, folder in nearest if list_folder(folder).members]
+        return []
 
     def _members(self) -> list[Member]:
         try:

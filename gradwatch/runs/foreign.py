@@ -1,6 +1,6 @@
 """A run that another tool logged."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -8,14 +8,13 @@ import pandas as pd
 from gradwatch.chain.problems import listing
 from gradwatch.events.block import ABSENT, Records, global_norm
 from gradwatch.runs import conventions
-from gradwatch.runs.conventions import GLOBAL_NORM, HISTOGRAM, Convention
+from gradwatch.runs.conventions import GLOBAL_NORM, HISTOGRAM, LEARNING_RATE, LOSS, Convention
 from gradwatch.runs.outline import APPLIED, RAW, Outline, Phase, Variable
 from gradwatch.runs.recognition import Reading, best_tag, recognise
 from gradwatch.runs.recorded import OUTCOMES
 from gradwatch.runs.series import Series, counts_epochs, restarts_in
 from gradwatch.runs.source import ESTIMATED, Source
 from gradwatch.runs.tagged import TaggedStretch, stats_from, tagged_stretches
-from gradwatch.runs.user_tags import LEARNING_RATE, LOSS
 
 _NORM_COLUMNS = {RAW: "global_norm", APPLIED: "applied_norm"}
 _HOW_TO_RECORD = "To record them, pass callbacks=[gradwatch.GradWatch(logdir)] to Keras's fit."
@@ -29,6 +28,7 @@ class Foreign(Source):
         scalars: Mapping[str, Sequence[Series]],
         histograms: Mapping[str, Sequence[Series]],
         own: Sequence[Convention],
+        runs_inside: Callable[[], list[str]],
     ) -> None:
         readings = recognise(scalars, histograms, own)
         self._scalars = scalars
@@ -36,7 +36,7 @@ class Foreign(Source):
         variables = _variables(self._of_variables)
         self.stretches = list(tagged_stretches(self._of_variables, variables))
 
-        norms = sorted((r for r in readings if r.holds == GLOBAL_NORM), key=lambda r: not r.pattern)
+        norms = sorted((r for r in readings if r.holds == GLOBAL_NORM), key=lambda r: not r.given)
         loss, rate = _loss_and_rate(readings, scalars)
         in_epochs = bool(loss and counts_epochs(loss) and not (norms or variables))
         loss, rate = (t if t and counts_epochs(t) == in_epochs else None for t in (loss, rate))
@@ -58,7 +58,7 @@ class Foreign(Source):
             loss_tag=loss,
             learning_rate_tag=rate,
             step_unit="epoch" if in_epochs else "step",
-            notices=tuple(_notices(readings, own, estimated)),
+            notices=tuple(_notices(readings, own, estimated, [] if variables else runs_inside())),
         )
 
     def steps(self) -> pd.DataFrame:
@@ -175,16 +175,21 @@ def _phases(tags: Sequence[Sequence[Series]], variables: tuple[Variable, ...]) -
 
 
 def _notices(
-    readings: Sequence[Reading], own: Sequence[Convention], estimated: bool
+    readings: Sequence[Reading],
+    own: Sequence[Convention],
+    estimated: bool,
+    runs_inside: Sequence[str],
 ) -> Iterator[str]:
-    used = {reading.pattern for reading in readings}
-    for pattern in dict.fromkeys(row.pattern for row in own if row.pattern not in used):
+    used = {reading.given for reading in readings}
+    for pattern in dict.fromkeys(row.given for row in own if row.given not in used):
         yield f"The tag pattern {pattern!r} matches no tag. It must match a whole tag."
-    norms = [r.tag for r in readings if r.holds == GLOBAL_NORM and r.tap == RAW and not r.pattern]
+    norms = [r.tag for r in readings if r.holds == GLOBAL_NORM and r.tap == RAW and not r.given]
     if not any(reading.variable for reading in readings):
         has_norm = any(reading.holds == GLOBAL_NORM for reading in readings)
         what = "a global norm, but no gradients by variable" if has_norm else "no gradients"
         yield f"This log has {what}. {_HOW_TO_RECORD}"
+    if runs_inside:
+        yield f"Its subfolders hold other runs, which may have them: {listing(runs_inside, 5)}."
     if len(norms) > 1:
         yield f"This log has several global norms: {listing(norms, 5)}. Tables by step show one."
     if estimated:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from gradwatch.chain.problems import listing
 from gradwatch.events.names import is_event_file
 from gradwatch.events.scanning import starts_like_records
+from gradwatch.runs import overview
 from gradwatch.runs.discovery import walk_runs
 from gradwatch.runs.places import Entry, PathLike, Place, locate
 from gradwatch.runs.run import Run
@@ -48,6 +49,8 @@ def open_run(path: PathLike, *, tags: TagPatterns | None = None, attempt: int | 
     [(name, entry)] = found.items()
     run = Run(name, entry, conventions, None if attempt is None else operator.index(attempt))
     run.refresh()
+    if conventions:
+        overview.outline(run)  # so that a pattern which takes too long fails here, and not later
     return run
 
 

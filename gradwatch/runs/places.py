@@ -69,7 +69,9 @@ class Place:
         """Opens the file each time: a handle that stays open misses what is appended or synced."""
         if self.filesystem:
             with self._remote():
-                return bytes(self.filesystem.cat_file(self.path, start=offset, end=offset + size))
+                data = bytes(self.filesystem.cat_file(self.path, start=offset, end=offset + size))
+            # A plain web server ignores the range, and sends the whole file.
+            return data if len(data) <= size else data[offset : offset + size]
         with Path(self.path).open("rb") as file:
             file.seek(offset)
             return file.read(size)
@@ -152,8 +154,10 @@ def _local_entry(place: Place) -> Entry:
 
 
 def _remote_entry(place: Place, info: dict[str, Any]) -> Entry:
-    is_folder, size = info["type"] == "directory", info.get("size")
-    if size is None and not is_folder:  # an HTTP index gives only names
+    # On a web server a folder is an index page, and that gives only names.
+    is_folder = info["type"] == "directory" or info.get("mimetype") == "text/html"
+    size = info.get("size")
+    if size is None and not is_folder:
         with place._remote():
             size = place.filesystem.size(place.path)
     return Entry(place, is_folder, size or 0, info.get("ETag") or info.get("mtime"))

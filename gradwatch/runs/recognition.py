@@ -8,12 +8,13 @@ from gradwatch.runs.conventions import (
     CONVENTIONS,
     GLOBAL_NORM,
     HISTOGRAM,
+    LEARNING_RATE,
+    LOSS,
     NOT_TRAINING_LOSS,
     Convention,
 )
 from gradwatch.runs.matching import full_matches
 from gradwatch.runs.series import Series, counts_epochs
-from gradwatch.runs.user_tags import LEARNING_RATE, LOSS
 
 # Longer tags are not names that a tool made, and would be slow to match.
 _MAX_TAG_LENGTH = 1000
@@ -32,7 +33,7 @@ class Reading:
     # None for a value of the whole model.
     variable: str | None
     # The user's pattern that it matched, if any.
-    pattern: str | None
+    given: str | None
 
 
 def recognise(
@@ -46,8 +47,8 @@ def recognise(
         unread = {tag: found for tag, found in series.items() if len(tag) <= _MAX_TAG_LENGTH}
         for convention in (*own, *CONVENTIONS):
             if (convention.holds == HISTOGRAM) == are_histograms:
-                found = list(_apply(convention, unread, convention in own))
-                readings += found if convention in own else _without_output_index(found)
+                found = list(_apply(convention, unread))
+                readings += found if convention.given else _without_output_index(found)
                 for reading in found:
                     del unread[reading.tag]
     places = {tag: place for place, tag in enumerate({**histograms, **scalars})}
@@ -66,24 +67,26 @@ def best_tag(patterns: Sequence[re.Pattern[str]], tags: Iterable[str]) -> str | 
     return min(ranked)[-1] if ranked else None
 
 
-def _apply(
-    convention: Convention, series: Mapping[str, Sequence[Series]], is_own: bool
-) -> Iterator[Reading]:
+def _apply(convention: Convention, series: Mapping[str, Sequence[Series]]) -> Iterator[Reading]:
     # The prefix of a Keras subfolder is no part of a variable's name, but a user may give it.
     bare = {tag: tag.removeprefix(found[0].file.prefix) for tag, found in series.items()}
-    if is_own:
-        matches = dict(full_matches(convention.pattern, {*bare, *bare.values()}))
+    if convention.given:
+        found = dict(full_matches(convention.pattern, {*bare, *bare.values()}))
+        matches = {tag: found.get(name) or found.get(tag) for tag, name in bare.items()}
     else:
-        pattern = re.compile(convention.pattern)
-        matches = {name: pattern.fullmatch(name) for name in bare.values() if "rad" in name}
-    for tag, name in bare.items():
-        if not (match := matches.get(name) or (is_own and matches.get(tag))):
+        # Gradients on held-out data would overwrite those of training.
+        tried = [tag for tag in bare if "grad" in tag.lower() and not tag.startswith("validation/")]
+        matches = {tag: re.fullmatch(convention.pattern, bare[tag]) for tag in tried}
+    for tag, match in matches.items():
+        if not match:
             continue
         variable = None
         if convention.holds not in (GLOBAL_NORM, LOSS, LEARNING_RATE):
-            variable = match.groupdict().get("var") or match[1] or name
-        source = convention.pattern if is_own else None
-        yield Reading(tag, series[tag], convention.holds, convention.tap, variable, source)
+            named = match.groupdict()
+            variable = next(filter(None, [named.get("var"), *named.values(), *match.groups(), tag]))
+        yield Reading(
+            tag, series[tag], convention.holds, convention.tap, variable, convention.given
+        )
 
 
 def _without_output_index(readings: Sequence[Reading]) -> Iterator[Reading]:

@@ -37,6 +37,7 @@ class Run:
         self._attempt = attempt
         self._files = RunFiles(entry.place, entry.is_folder)
         self._lock = threading.Lock()
+        self._state: object = None
         self._snapshot: Snapshot | None = None
 
     def variables(self) -> pd.DataFrame:
@@ -104,12 +105,16 @@ class Run:
     def refresh(self) -> bool:
         """Read what has been written since, and return whether there was anything."""
         with self._lock:
-            if not self._files.refresh() and self._snapshot:
+            state = self._files.refresh()
+            if state == self._state:
                 return False
             files = self._files.files()
             if self._attempt is not None:
                 files = only_attempt(files, self._attempt)
-            self._snapshot = Snapshot(files, self._files.lost, self._conventions)
+            self._snapshot = Snapshot(
+                files, self._files.lost, self._conventions, self._files.runs_inside
+            )
+            self._state = state
             return True
 
     @property

@@ -1,7 +1,7 @@
 """A run at one moment. A refresh makes a new one, so readers in other threads are undisturbed."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import pandas as pd
@@ -23,12 +23,17 @@ class Snapshot:
     """Everything here is worked out when it is first wanted, so a refresh itself only reads."""
 
     def __init__(
-        self, files: Sequence[LogFile], lost: Sequence[Damage], conventions: Sequence[Convention]
+        self,
+        files: Sequence[LogFile],
+        lost: Sequence[Damage],
+        conventions: Sequence[Convention],
+        runs_inside: Callable[[], list[str]],
     ) -> None:
         self.version = next(_versions)
         self.files = files
         self._lost = lost
         self._conventions = conventions
+        self._runs_inside = runs_inside
 
     @property
     def damage(self) -> list[Damage]:
@@ -43,7 +48,7 @@ class Snapshot:
         if ours := [file for file in self.files if file.ours]:
             return Recorded(ours)
         histograms = by_tag((file, file.contents.histograms) for file in self.files)
-        return Foreign(self.scalars, histograms, self._conventions)
+        return Foreign(self.scalars, histograms, self._conventions, self._runs_inside)
 
     @cached_property
     def steps(self) -> pd.DataFrame:

@@ -1,10 +1,12 @@
 """The long tables of a run: stats, scalars and histograms."""
 
 import difflib
+import mmap
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
+from numpy.typing import DTypeLike
 
 from gradwatch.chain.problems import listing
 from gradwatch.events.block import ABSENT, Records
@@ -44,11 +46,10 @@ def stats_table(
 ) -> pd.DataFrame:
     """A row for each selected step and each of `names` that had a gradient on it."""
     selected = list(selected) if names else []
-    # Filled in place: a table of millions of rows should not be copied. Memory that is reserved for
-    # variables with no gradient is never touched, and so costs nothing.
+    # Filled in place: a table of millions of rows should not be copied.
     room = len(names) * sum(int(rows.sum()) for _, rows in selected)
     table: dict[str, Records] = {
-        column: np.empty(room, dtype) for column, dtype in _STATS_COLUMNS.items()
+        column: _reserve(room, dtype) for column, dtype in _STATS_COLUMNS.items()
     }
     columns, filled = Columns(names), 0
     for stretch, rows in selected:
@@ -59,6 +60,17 @@ def stats_table(
         table["variable"][:filled], pd.Index(names, dtype=str)
     )
     return in_step_order(frame)
+
+
+def _reserve(count: int, dtype: DTypeLike) -> Records:
+    """Like `np.empty`, but a large array does not ask for huge pages.
+
+    A virtual machine can take longer to find those than we take to fill the whole table.
+    """
+    size = count * np.dtype(dtype).itemsize
+    if size < 1 << 22:
+        return np.empty(count, dtype)
+    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype)
 
 
 def _fill_stats(
@@ -112,12 +124,11 @@ def scalars_table(series: Mapping[str, Sequence[Series]], superseded: bool) -> p
     table = pd.DataFrame(
         {
             "tag": pd.Categorical.from_codes(codes, pd.Index(list(series), dtype=str)),
-            "step": points["step"],
-            "wall_time": points["wall_time"],
-            "value": points["value"],
+            **{column: points[column].copy() for column in ("step", "wall_time", "value")},
             "attempt": np.repeat(np.array([p.file.attempt for _, p in parts], np.int64), lengths),
             "superseded": np.concatenate([np.empty(0, bool), *(p.age > 0 for _, p in parts)]),
-        }
+        },
+        copy=False,
     )
     if superseded:
         return table.sort_values(["tag", "step"], kind="stable", ignore_index=True)

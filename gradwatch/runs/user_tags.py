@@ -2,18 +2,29 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from gradwatch.chain.problems import listing
-from gradwatch.runs.conventions import GLOBAL_NORM, HISTOGRAM, MAX, MEAN, MIN, STD, Convention
+from gradwatch.runs.conventions import (
+    GLOBAL_NORM,
+    HISTOGRAM,
+    LEARNING_RATE,
+    LOSS,
+    MAX,
+    MEAN,
+    MIN,
+    STD,
+    Convention,
+)
 from gradwatch.runs.matching import compile_pattern
 from gradwatch.runs.outline import APPLIED, DETAIL_STATS, NORM_STATS
 
 Pattern = str | re.Pattern[str]
-TagPatterns = Pattern | Iterable[Pattern] | Mapping[str, str]
+TagPatterns = Pattern | Iterable[Pattern | tuple[Pattern, str]] | Mapping[Any, str]
 
-LOSS, LEARNING_RATE = "loss", "learning_rate"
 _OF_THE_MODEL = (GLOBAL_NORM, "applied_norm", LOSS, LEARNING_RATE)
 _OF_A_VARIABLE = (*NORM_STATS, HISTOGRAM, MEAN, STD, MIN, MAX, *DETAIL_STATS)
+_KNOWN = _OF_A_VARIABLE + _OF_THE_MODEL
 _PLACEHOLDER = re.compile(r"(?<!\?P)(?<!\(\?)<(?:var|variable|name)>|\{(?:var|variable|name)\}")
 _NAMED_GROUP = re.compile(r"\(\?P?<(?:var|variable|name)>")
 
@@ -26,28 +37,26 @@ def user_conventions(tags: TagPatterns | None) -> tuple[Convention, ...]:
     """
     if tags is None:
         return ()
-    if isinstance(tags, Mapping):
-        return tuple(row for text, holds in tags.items() for row in _rows(_text(text), holds))
     several = isinstance(tags, Iterable) and not isinstance(tags, str | bytes)
-    texts = [_text(pattern) for pattern in (tags if several else [tags])]  # type: ignore[union-attr]
-    return tuple(row for text in texts for row in _rows(*_split(text)))
+    items: Any = tags.items() if isinstance(tags, Mapping) else tags if several else [tags]
+    return tuple(row for item in items for row in _rows(*_split(item)))
 
 
-def _text(pattern: object) -> str:
+def _split(item: object) -> tuple[str, str | None]:
+    """A pattern, and what its tags hold if that is said."""
+    pattern, holds = item if isinstance(item, tuple) and len(item) == 2 else (item, None)
+    if pattern in _KNOWN and holds is not None and holds not in _KNOWN:
+        pattern, holds = holds, pattern
     text = pattern.pattern if isinstance(pattern, re.Pattern) else pattern
     if not isinstance(text, str):
         raise TypeError(f"tags needs patterns such as 'my_norms/<var>', but got {pattern!r}.")
-    return text
-
-
-def _split(text: str) -> tuple[str, str | None]:
-    pattern, _, holds = text.rpartition("=")
-    return (pattern, holds) if pattern and holds in _OF_THE_MODEL + _OF_A_VARIABLE else (text, None)
+    before, _, after = text.rpartition("=")
+    return (before, after) if holds is None and before and after in _KNOWN else (text, holds)
 
 
 def _rows(text: str, holds: str | None) -> Iterator[Convention]:
-    if holds is not None and holds not in _OF_THE_MODEL + _OF_A_VARIABLE:
-        known = listing(_OF_A_VARIABLE + _OF_THE_MODEL, 30)
+    if holds is not None and holds not in _KNOWN:
+        known = listing(_KNOWN, 30)
         raise ValueError(f"The tags {text!r} cannot hold {holds!r}. Choose from {known}.")
     pattern = _regular_expression(text)
     has_variable = compile_pattern(pattern).groups > 0
@@ -57,13 +66,13 @@ def _rows(text: str, holds: str | None) -> Iterator[Convention]:
             "Put <var> there, as in 'my_norms/<var>'."
         )
     if holds == "applied_norm":
-        yield Convention(pattern, GLOBAL_NORM, APPLIED)
+        yield Convention(pattern, GLOBAL_NORM, APPLIED, text)
     elif holds:
-        yield Convention(pattern, holds)
+        yield Convention(pattern, holds, given=text)
     elif has_variable:
-        yield from (Convention(pattern, "norm"), Convention(pattern, HISTOGRAM))
+        yield from (Convention(pattern, holds, given=text) for holds in ("norm", HISTOGRAM))
     else:
-        yield Convention(pattern, GLOBAL_NORM)
+        yield Convention(pattern, GLOBAL_NORM, given=text)
 
 
 def _regular_expression(text: str) -> str:

@@ -1,0 +1,103 @@
+import csv
+
+import duckdb
+import numpy as np
+import pandas as pd
+import pyarrow.parquet
+import pytest
+import typer
+from typer.testing import CliRunner
+
+import gradwatch as gw
+from gradwatch.cli.export import export
+from tests.synthetic import steady, write_log, write_run
+
+
+def run_export(*arguments):
+    app = typer.Typer()
+    app.command()(export)
+    return CliRunner().invoke(app, [str(argument) for argument in arguments])
+
+
+@pytest.mark.parametrize(("name", "read"), [("a.parquet", pd.read_parquet), ("a.csv", pd.read_csv)])
+def test_pandas_reads_back_the_stats(tmp_path, name, read):
+    norms = steady(30)
+    norms[10, 1], norms[11, 2] = np.nan, np.inf
+    write_run(tmp_path / "run", norms)
+    result = run_export(tmp_path / "run", "-o", tmp_path / name)
+
+    expected = gw.open_run(tmp_path / "run").stats().astype({"variable": str})
+    assert "120 rows from 1 run" in result.stdout
+    pd.testing.assert_frame_equal(
+        read(tmp_path / name).drop(columns="run"), expected, check_dtype=False
+    )
+
+
+@pytest.mark.parametrize("name", ["all.parquet", "all.csv"])
+def test_duckdb_tells_a_nan_from_what_was_not_measured_across_runs(tmp_path, name):
+    write_run(tmp_path / "runs/own", [[1.0], [np.nan]])
+    write_log(tmp_path / "runs/other", {"mine/w": [2.0]})
+    write_log(tmp_path / "runs/plain", {"loss": [2.0]})
+    result = run_export(
+        tmp_path / "runs", "-o", tmp_path / name, "--tag", "mine/<var>", "--tag", "x"
+    )
+
+    query = f"select run, step, isnan(norm), max_abs is null from '{tmp_path / name}'"
+    assert duckdb.sql(query).fetchall() == [
+        ("other", 0, False, True),
+        ("own", 0, False, False),
+        ("own", 1, True, True),
+    ]
+    assert "plain has no stats by variable" in result.stderr
+
+
+def test_a_long_run_is_written_in_parts(tmp_path):
+    write_run(tmp_path, steady(1500, 300))
+    run_export(tmp_path, "-o", tmp_path / "a.parquet")
+    metadata = pyarrow.parquet.read_metadata(tmp_path / "a.parquet")
+    assert (metadata.num_rows, metadata.num_row_groups > 2) == (450_000, True)
+
+
+def test_options_choose_the_variables_the_tap_and_superseded_steps(tmp_path):
+    for _ in range(2):
+        write_run(tmp_path, np.ones((1, 2)), chain=[gw.ScaleGradient((".*", 3))])
+    run_export(
+        tmp_path, "-o", tmp_path / "a.csv", "--match", ".*bias", "--at", "applied", "--superseded"
+    )
+    assert pd.read_csv(tmp_path / "a.csv")[["norm", "attempt"]].values.tolist() == [[3, 0], [3, 1]]
+
+
+def test_names_stay_text_in_a_spreadsheet(tmp_path):
+    names = ["=SUM(A1)", "+1", "-1", "@a", 'a,"b"\n=c']
+    write_run(tmp_path / "=run", steady(1, 5), names=names)
+    run_export(tmp_path, "-o", tmp_path / "a.csv")
+    run_export(tmp_path, "-o", tmp_path / "a.parquet")
+    with (tmp_path / "a.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["variable"] for row in rows] == [f"'{name}" for name in names[:4]] + names[4:]
+    assert rows[0]["run"] == "'=run"
+    assert pd.read_parquet(tmp_path / "a.parquet")["variable"].tolist() == names
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing\x1b[2J", "-o", "old.csv"], r"missing\x1b[2J does not exist"),
+        (["empty", "-o", "old.csv"], "no event files"),
+        (["run", "-o", "a.xlsx"], ".parquet or .csv"),
+        (["run", "-o", "missing/a.csv"], "folder that exists"),
+        (["run", "-o", "old.csv", "--at", "nowhere"], "no tap named"),
+        (["run", "-o", "old.csv", "--match", "("], "not a valid regular expression"),
+    ],
+)
+def test_bad_input_gets_one_line_and_harms_no_file(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    write_run(tmp_path / "run", steady())
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "old.csv").write_text("kept")
+    result = run_export(*arguments)
+
+    [line] = result.stderr.splitlines()
+    assert (result.exit_code, message in line) == (2, True)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["empty", "old.csv", "run"]
+    assert (tmp_path / "old.csv").read_text() == "kept"
