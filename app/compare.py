@@ -21,9 +21,8 @@ def draw(scene: Scene) -> None:
     steps = url.span("steps", range(-(2**62), 2**62))
     if len(runs) > 1:
         _differences(runs)
-    for place, column in zip(st.columns(2), ("global_norm", "loss"), strict=True):
-        with place:
-            show.over_steps(comparison.column_across(runs, column, steps), column)
+    for column in ("global_norm", "loss"):
+        show.over_steps(comparison.column_across(runs, column, steps), column)
     if scene.variables:
         _by_variable(scene, runs, steps)
     for notice in scene.outline.notices:

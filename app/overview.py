@@ -26,12 +26,16 @@ def draw(scene: Scene) -> None:
         _charts(history)
         _damage(scene)
     _scalars(scene, history)
+    downloads = st.container(horizontal=True, gap="medium")
     with answer, show.problems():
         if url.text("finding") and findings.followed(scene):
             back = url.parameters(("run", "tag"), {})
             st.page_link(scene.pages["overview"], label="All findings", query_params=back)
         else:
             _answer(scene)
+        with downloads:
+            show.download(findings_table(cached.findings(scene.run)), "findings")
+            show.download(history.table, "steps")
 
 
 def _answer(scene: Scene) -> None:
@@ -41,8 +45,6 @@ def _answer(scene: Scene) -> None:
     if more := found[_FINDINGS_IN_VIEW:]:
         with st.expander(f"{len(more)} more"):
             findings.linked(scene, more, _FINDINGS_IN_VIEW)
-    if found:
-        show.download(findings_table(found), "findings")
 
 
 def _charts(history: History) -> None:
@@ -70,5 +72,3 @@ def _scalars(scene: Scene, history: History) -> None:
         tag = url.choice("Other scalars", "scalar", tags, printable)
         draw_chart = show.chart if tag in epoch_tags(scene.run) else show.over_steps
         draw_chart(history.scalar(tag), "scalar")
-    if len(history.table):
-        show.download(history.table, "steps")

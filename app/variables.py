@@ -11,7 +11,9 @@ from gradwatch.charts import close_up, depth, grid
 from gradwatch.charts.history import History
 from gradwatch.charts.scope import Scope, Slice
 from gradwatch.charts.tables import variables_table
-from gradwatch.charts.text import printable
+from gradwatch.charts.text import short_names
+
+_NAME_WIDTH = 50
 
 
 def draw(scene: Scene) -> None:
@@ -42,10 +44,12 @@ def _largest(scope: Scope) -> list[str]:
 
 
 def _close_up(scope: Scope, chosen: list[str]) -> None:
+    names = scope.outline.names
+    short = dict(zip(names, short_names(names, _NAME_WIDTH), strict=True))
     st.multiselect(
         "Look closer at",
         list(dict.fromkeys([*scope.variables, *chosen])),
-        format_func=printable,
+        format_func=short.__getitem__,
         max_selections=close_up.MAX_LINES,
         select_all=False,
         **url.bound("var", chosen),
@@ -57,7 +61,7 @@ def _close_up(scope: Scope, chosen: list[str]) -> None:
         slot = st.container()
         shown = chosen[0]
         if len(chosen) > 1:
-            shown = st.selectbox("Distribution of", chosen, format_func=printable)
+            shown = st.selectbox("Distribution of", chosen, format_func=short.__getitem__)
         with slot:
             show.chart(close_up.distribution(scope, shown), "distribution")
 
@@ -77,8 +81,13 @@ def _table(scope: Scope, moment: Slice) -> None:
         url.update(var=[scope.variables[row] for row in rows[: close_up.MAX_LINES]])
 
     show.heading("All variables", "Click a header to sort. Tick rows to look closer at them.")
+    if max(map(len, scope.variables)) > _NAME_WIDTH:
+        shown = table.assign(variable=short_names(scope.variables, _NAME_WIDTH))
+        shown["full name"] = table["variable"]
+    else:
+        shown = table
     show.table(
-        table,
+        shown,
         "variables",
         {"trend": st.column_config.LineChartColumn("trend (log)", color="#3d7fe0")},
         export=table.drop(columns="trend"),

@@ -54,7 +54,7 @@ def _draw(screen: Screen, pages: Mapping[str, st.Page]) -> None:
     live.begin(library)
     st.set_page_config(page_title=f"{screen.title} · gradwatch")
     with st.sidebar:
-        menu, picker, filters = st.container(gap=None), st.container(), st.container()
+        menu, picker, filters = st.container(gap="xxsmall"), st.container(), st.container()
         following = st.toggle("Follow training", value=True, key="follow")
         sidebar.other_logs()
     with show.problems():

@@ -20,6 +20,9 @@ _STYLE = """
 [data-testid="stSidebarHeader"] > div:first-child::after { content: "gradwatch";
   margin-left: .55rem; font-size: 1.25rem; font-weight: 700; }
 [data-testid="stSidebarUserContent"] { padding-bottom: 1rem; }
+[class*="st-key-finding-"] [data-testid="stPageLink-NavLink"] {
+  border: 1px solid rgba(139, 145, 156, .4); margin: 0; }
+[class*="st-key-finding-"] [data-testid="stPageLink"] { margin: .5rem 0; }
 /* A live run redraws every few seconds, which must not make the page blink. */
 [data-stale="true"] { opacity: 1 !important; }
 /* Streamlit's own export lets a name that starts with = run as a formula. Ours is below it. */

@@ -35,7 +35,12 @@ def pick_run(library: Library, place: DeltaGenerator) -> str | None:
         url.update(run=name)
     if listing.names:
         place.selectbox(
-            "Run", listing.names, None, printable, **url.bound("run", name, _switch_run)
+            "Run",
+            listing.names,
+            None,
+            printable,
+            required=True,
+            **url.bound("run", name, _switch_run),
         )
     return name
 

@@ -124,12 +124,9 @@ def rule_matrix(
 
 def _header(rule: pd.DataFrame) -> str:
     first = rule.iloc[0]
-    lines = [
-        f"{first['stage'] + 1}. {shorten(first['processor'], 20)}",
-        shorten(first["pattern"], 20),
-    ]
-    lines += ["(matches nothing)"] if (rule["status"] == "unmatched").all() else []
-    return "<br>".join(map(escape, lines))
+    name = escape(f"{first['stage'] + 1}. {shorten(first['processor'], 20)}")
+    pattern = f'<span style="font-family: monospace">{escape(shorten(first["pattern"], 18))}</span>'
+    return f"{name}<br>{pattern}" + "<br>matches nothing" * all(rule["status"] == "unmatched")
 
 
 def _cell(found: Sequence[tuple[str, float, int, int]], variables: int) -> _Cell:

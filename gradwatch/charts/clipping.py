@@ -8,7 +8,8 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from gradwatch.charts import style
-from gradwatch.charts.lines import Line, horizontal, line_chart
+from gradwatch.charts.lines import Line, line_chart
+from gradwatch.charts.marks import horizontal
 from gradwatch.charts.text import number
 from gradwatch.events.block import ABSENT, global_norm
 from gradwatch.runs import Run
@@ -72,11 +73,11 @@ def what_if(norms: pd.DataFrame, limit: float, actual: GlobalClip | None) -> go.
     shapes = [horizontal(actual.limit, f"this run: {number(actual.limit)}")] if actual else []
     return line_chart(
         f"The same gradients, clipped at {number(limit)}",
-        "A good threshold trims the peaks and leaves ordinary steps alone. "
-        "Training itself would have gone differently after the first clipped step.",
+        "A good threshold trims only the peaks. Training itself would then have gone differently.",
         [
+            Line.of("out of the clip", clipped, "norm", style.pen(1)),
             Line.of("into the clip", norms, "norm", style.pen(0)),
-            Line.of("out of it", clipped, "norm", style.pen(1)),
         ],
         shapes=shapes,
+        smooth=False,
     )

@@ -5,19 +5,24 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from gradwatch.charts import style
+from gradwatch.charts.axes import step_axis, value_axis
 from gradwatch.charts.grid import colour_bar, column_edges, flat_layer
-from gradwatch.charts.lines import Line, line_chart, restart_marks, step_axis
+from gradwatch.charts.lines import Line, line_chart
+from gradwatch.charts.marks import restart_marks
 from gradwatch.charts.scope import Scope
-from gradwatch.charts.text import labels, shorten
+from gradwatch.charts.text import labels
 from gradwatch.events.block import Floats, Records
 from gradwatch.runs.inspection import sampled_histograms
 
 MAX_LINES = 8
+# It fades into either background, and rises fast so that thin tails still show.
+_DENSITY = [(at, f"rgba(61, 127, 224, {alpha})") for at, alpha in [(0, 0.06), (0.15, 0.4), (1, 1)]]
 _BANDS, _TAIL = 48, 0.005
 
 
 def variable_lines(scope: Scope) -> go.Figure:
-    names = labels(scope.variables, 48)
+    short = dict(zip(scope.outline.names, labels(scope.outline.names, 44), strict=True))
+    names = [short[name] for name in scope.variables]
     return line_chart(
         f"{scope.title} of the chosen variables",
         "Where steps are merged, the line still reaches their least and greatest value.",
@@ -25,18 +30,21 @@ def variable_lines(scope: Scope) -> go.Figure:
         restarts=scope.restarts,
         unit=scope.outline.step_unit,
         height=280,
-    ).update_layout(showlegend=True)
+        rivals=True,
+        smooth=False,
+    )
 
 
 def line_of(scope: Scope, row: int, label: str, pen: style.Spec) -> Line:
     pooled = scope.pooled
     steps, values = pooled.line(scope.variables[row])
+    pen = pen | {"width": 1} if len(steps) > 200 else pen
     return Line(label, steps, values, pen, pooled.first_steps[pooled.non_finite[row]])
 
 
 def distribution(scope: Scope, variable: str) -> go.Figure:
     """gradwatch counts magnitudes, which need a logarithmic axis. Other tools count values."""
-    title = f"Distribution of {shorten(variable, 60)}"
+    title = f"Distribution of {scope.short_name(variable, 40)}"
     table = sampled_histograms(scope.run, variable, at=scope.at, steps=scope.steps)
     if table.empty:
         return style.nothing(title, "No histogram was recorded for these steps.")
@@ -49,7 +57,8 @@ def distribution(scope: Scope, variable: str) -> go.Figure:
         "type": "heatmap",
         **place,
         "z": np.where(shares > 0, shares, np.nan).astype(np.float32),
-        "colorscale": style.SCALE,
+        "colorscale": _DENSITY,
+        "zmin": 0,
         "colorbar": colour_bar() | {"tickformat": ".0%"},
         "hoverongaps": False,
         "hovertemplate": "%{x}: %{z:.1%} near %{y:.2~g}<extra></extra>",
@@ -59,11 +68,11 @@ def distribution(scope: Scope, variable: str) -> go.Figure:
     reading = "sizes of the elements that are not zero" if magnitudes else "elements' values"
     return style.figure(
         title,
-        f"The {reading}. Lighter bands hold more.",
+        f"The {reading}. Stronger colour holds more.",
         [cells, *flat_layer("NaN or Inf", failures, style.FAILED, place)],
-        250,
+        280,
         xaxis=step_axis(first, last, scope.outline.step_unit) | {"range": place["x"][[0, -1]]},
-        yaxis={"type": "log", "minorloglabels": "none"} if magnitudes else {},
+        yaxis=value_axis(edges, log=magnitudes),
         shapes=list(restart_marks(scope.restarts, first, last)),
         showlegend=True,
     )

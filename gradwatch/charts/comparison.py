@@ -18,9 +18,10 @@ from gradwatch.runs.overview import outline
 
 MAX_RUNS = 6
 RECENT_STEPS = 100
+_SHOWN_APART = ("name", "learning_rate")
 _COLUMNS = {
     "global_norm": ("Global gradient norm", "Before any processor. Look for where the runs part."),
-    "loss": ("Loss", "The same steps, so that a change here can be traced to the gradients."),
+    "loss": ("Loss", "On the same steps as the gradients."),
 }
 
 
@@ -32,7 +33,7 @@ def column_across(runs: Mapping[str, Run], column: str, steps: range | None) -> 
         if outline(run).step_unit == unit:
             table = History(run, steps).recorded(column)
             lines.append(Line.of(label, table[~table["superseded"]], column, style.pen(index)))
-    return line_chart(*_COLUMNS[column], lines, unit=unit).update_layout(showlegend=True)
+    return line_chart(*_COLUMNS[column], lines, unit=unit, height=280, rivals=True)
 
 
 def variable_across(
@@ -45,7 +46,7 @@ def variable_across(
     ]
     title = f"{STAT_NAMES[stat]} of {shorten(variable, 60)}"
     reading = "One line for each run that has this variable."
-    return line_chart(title, reading, lines).update_layout(showlegend=True)
+    return line_chart(title, reading, lines, rivals=True)
 
 
 def recent_medians(
@@ -80,19 +81,27 @@ def depth_across(medians: pd.DataFrame, stat: str) -> go.Figure:
 def differences(runs: Mapping[str, Run]) -> pd.DataFrame:
     """Settings by runs, for the settings on which the runs' newest phases disagree."""
     table = pd.DataFrame({name: _settings(run) for name, run in runs.items()}, dtype=object)
-    table = table.fillna("").rename_axis("setting")
-    return table[table.nunique(axis=1) > 1]
+    # That Adam has no momentum and SGD no beta_1 says nothing that their names do not.
+    lacks = table.isna().any(axis=1) & (table.loc["optimizer"].nunique() == 1)
+    return table[(table.nunique(axis=1) > 1) | lacks].fillna("").rename_axis("setting")
 
 
 def _settings(run: Run) -> dict[str, str]:
     shape = outline(run)
     settings = {"variables": f"{len(shape.variables):,}"}
+    known = run.steps()["learning_rate"].dropna().to_numpy()
+    rates = [f"{rate:.3g}" for rate in (*known[:1], *known[-1:])]
+    settings |= {"optimizer": "not recorded", "learning rate": " to ".join(dict.fromkeys(rates))}
     if not (shape.ours and shape.phases):
-        return settings | {"optimizer": "not recorded"}
+        return settings
     phase = shape.phases[-1]
     settings["chain"] = " → ".join(map(str, phase.chain)) or "none"
     if phase.optimizer:
         settings["optimizer"] = phase.optimizer.name
-        config = {k: v for k, v in phase.optimizer.config.items() if k != "name" and v is not None}
+        config = {
+            k: v
+            for k, v in phase.optimizer.config.items()
+            if k not in _SHOWN_APART and v is not None
+        }
         settings |= {k: f"{v:g}" if isinstance(v, float) else str(v) for k, v in config.items()}
     return settings | {f"{library} version": version for library, version in phase.versions.items()}

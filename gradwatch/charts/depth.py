@@ -7,15 +7,16 @@ import numpy as np
 import plotly.graph_objects as go
 
 from gradwatch.charts import style
+from gradwatch.charts.axes import value_axis, wants_log
 from gradwatch.charts.layers import kind_of
-from gradwatch.charts.lines import EDGE_AXIS, edge_marks, value_axis, wants_log
+from gradwatch.charts.marks import EDGE_AXIS, edge_marks
 from gradwatch.charts.scope import Scope, Slice
 from gradwatch.charts.style import Spec
 from gradwatch.charts.text import escape, labels
 from gradwatch.events.block import Floats, Records
 
 _SYMBOLS = ("circle", "diamond", "square", "triangle-up", "star", "hexagon")
-_MAX_KINDS, _MAX_TICKS = 4, 16
+_MAX_KINDS, _MAX_TICKS = 4, 20
 
 
 def depth_profile(scope: Scope, moment: Slice) -> go.Figure:
@@ -23,7 +24,9 @@ def depth_profile(scope: Scope, moment: Slice) -> go.Figure:
     names = scope.variables
     return profile_chart(
         f"{scope.title} by depth at {scope.outline.step_unit} {moment.step:,}",
-        "A slope down towards the input means vanishing gradients, and a slope up exploding ones.",
+        "A steep fall towards the input, on the left, is the mark of vanishing gradients."
+        if scope.outline.ours
+        else "In the order logged. A steep fall towards the input marks vanishing gradients.",
         names,
         [(escape(kind), held, moment.values[held]) for kind, held in _by_kind(names)],
         np.flatnonzero(moment.failed),
@@ -47,7 +50,7 @@ def profile_chart(
             "type": "scatter",
             "name": label,
             "x": held,
-            "y": part,
+            "y": np.where(log & (part == 0), np.nan, part),
             "text": full_names[held],
             # Markers are slow to draw by the hundred, and too close together to tell apart.
             "mode": "lines+markers" if len(held) <= 100 or np.isnan(part).any() else "lines",
@@ -57,15 +60,16 @@ def profile_chart(
         }
         for index, (label, held, part) in enumerate(series)
     ]
-    ticks = np.unique(np.linspace(0, len(names) - 1, _MAX_TICKS).round().astype(int))
+    ticks = range(0, len(names), -(-len(names) // _MAX_TICKS))
     return style.figure(
         title,
         how_to_read,
-        [*traces, *edge_marks(failed, places[(values == 0) & log])],
+        [*traces, *edge_marks(failed, places[(values == 0) & log], len(names))],
         300,
         xaxis={
-            "tickvals": ticks,
-            "ticktext": labels([names[tick] for tick in ticks], 26),
+            "tickvals": list(ticks),
+            "ticktext": labels([names[tick] for tick in ticks], 28),
+            "ticklabeloverflow": "allow",
             "tickangle": -30 if len(ticks) > 4 else 0,
             "range": [-0.5 - len(names) / 100, len(names) * 1.01 - 0.5],
         },

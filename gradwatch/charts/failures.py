@@ -1,10 +1,11 @@
 """One incident of NaN or Inf: how it went along the chain, and the steps that led up to it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import plotly.graph_objects as go
 
+from gradwatch.chain.plan import Stage
 from gradwatch.charts import style
 from gradwatch.charts.grid import flat_layer, row_axis, row_labels, rows_height
 from gradwatch.charts.layers import rows_for
@@ -65,14 +66,14 @@ def facts(run: Run, incident: Incident) -> Iterator[tuple[str, str, str]]:
         )
         yield "Nearest clean layer", incident.nearest_clean or "None", clean
     if incident.made_by is not None:
-        yield "Made by", str(chain[incident.made_by]), "The raw gradient was finite."
+        yield "Made by", _stage(chain, incident.made_by), "The raw gradient was finite."
     elif incident.loss_failed:
         yield "Made by", "The forward pass", "The loss failed on the same step."
     elif incident.outcome:
         yield "Made by", "The backward pass", "The raw gradient had failed already."
     if incident.spread_by is not None:
         reach = f"From {len(incident.variables):,} to {counted(incident.spread_to, 'variable')}."
-        yield "Spread by", str(chain[incident.spread_by]), reach
+        yield "Spread by", _stage(chain, incident.spread_by), reach
     elif incident.outcome:
         yield "Spread by", "No stage", "The chain passed it to no other variable."
     harmed = incident.harmed_trainable + incident.harmed_non_trainable
@@ -119,3 +120,7 @@ def failed_scalars(run: Run) -> dict[str, int]:
     failed = table[~np.isfinite(table["value"]) & table["tag"].isin(scalar_tags(run))]
     firsts = failed.groupby("tag", observed=True)["step"].min().sort_values(kind="stable")
     return {str(tag): int(step) for tag, step in firsts.items()}
+
+
+def _stage(chain: Sequence[Stage], index: int) -> str:
+    return f"{chain[index].processor}, stage {index + 1}"

@@ -7,8 +7,9 @@ import numpy as np
 import plotly.graph_objects as go
 
 from gradwatch.charts import style
+from gradwatch.charts.axes import step_axis, wants_log
 from gradwatch.charts.layers import Row, rows_for
-from gradwatch.charts.lines import restart_marks, step_axis, wants_log
+from gradwatch.charts.marks import restart_marks
 from gradwatch.charts.scope import BUCKETS, Scope
 from gradwatch.charts.style import Spec
 from gradwatch.charts.text import labels, number
@@ -35,11 +36,13 @@ def heatmap(scope: Scope, pool: Pool = "max", marked: Sequence[str] = ()) -> go.
     ]
     first, last = int(cells.first_steps[0]), int(cells.last_steps[-1])
     pooled = len(rows) < len(scope.variables) or (cells.first_steps != cells.last_steps).any()
+    order = "The input side is at the top" if scope.outline.ours else "Rows are in the order logged"
     extreme = "largest" if pool == "max" else "smallest"
     return style.figure(
         title,
-        "The input side is at the top, and lighter is larger."
-        + f" A cell shows the {extreme} of the values that it covers." * bool(pooled),
+        f"{order}, and lighter is larger."
+        + f" A cell shows the {extreme} of the values that it covers." * bool(pooled)
+        + " A blank had no gradient, or was not measured." * (not cells.measured.all()),
         traces,
         rows_height(len(rows)),
         xaxis=step_axis(first, last, scope.outline.step_unit) | {"range": edges[[0, -1]].tolist()},

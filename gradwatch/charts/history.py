@@ -8,8 +8,9 @@ import plotly.graph_objects as go
 
 from gradwatch.charts import style
 from gradwatch.charts.clipping import global_clip
-from gradwatch.charts.lines import Line, horizontal, line_chart
-from gradwatch.charts.text import escape, labels, number
+from gradwatch.charts.lines import Line, line_chart
+from gradwatch.charts.marks import horizontal
+from gradwatch.charts.text import labels, number
 from gradwatch.runs import Run
 from gradwatch.runs.overview import epoch_tags, outline
 
@@ -45,8 +46,8 @@ class History:
         charts = {
             "global-norm": self.global_norm(),
             "loss": self.loss(),
-            "mean-abs": self.mean_abs(),
             "learning-rate": self.learning_rate(),
+            "mean-abs": self.mean_abs(),
             "loss-scale": self.loss_scale(),
         }
         return {key: chart for key, chart in charts.items() if chart.data}
@@ -65,10 +66,10 @@ class History:
             if after.notna().any() and not after.equals(before):
                 lines += self._lines("after the chain", "applied_norm", 1, superseded=False)
         clip = global_clip(self.outline)
-        reading = "The size of all gradients together. A level or slowly moving line is healthy."
+        reading = "All gradients together. A level line is healthy."
         return self._chart(
             "Global gradient norm" + " (estimated)" * (self.outline.estimated and not tags),
-            reading + " Where the lines part, the chain acted." * (len(lines) > 1 and not tags),
+            reading + " Where two part, the chain acted." * (len(lines) > 1 and not tags),
             lines,
             shapes=[horizontal(clip.limit, f"clip at {number(clip.limit)}")] if clip else [],
             height=height,
@@ -76,7 +77,7 @@ class History:
 
     def loss(self) -> go.Figure:
         source = f"From the tag {self.outline.loss_tag!r}." if self.outline.loss_tag else ""
-        reading = source or "Each step's own loss, not a running mean."
+        reading = source or "Each step's own loss."
         return self._chart("Loss", reading, [*self._lines("loss", "loss")])
 
     def learning_rate(self) -> go.Figure:
@@ -136,10 +137,10 @@ class History:
 
 def _attempts(label: str, table: pd.DataFrame, column: str, index: int) -> Iterator[Line]:
     """The current line, and behind it what restarts replaced."""
+    yield Line.of(label, table[~table["superseded"]], column, style.pen(index))
     old = table[table["superseded"]]
     if old["attempt"].nunique() > _MAX_SUPERSEDED:
         yield Line.of("superseded", old, column, _SUPERSEDED)
     else:
         for attempt, rows in old.groupby("attempt"):
-            yield Line.of(escape(f"superseded, attempt {attempt}"), rows, column, _SUPERSEDED)
-    yield Line.of(label, table[~table["superseded"]], column, style.pen(index))
+            yield Line.of(f"superseded, attempt {attempt}", rows, column, _SUPERSEDED)

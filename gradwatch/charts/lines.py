@@ -1,21 +1,22 @@
 """Lines over steps, on which no spike, NaN, zero or restart goes unseen."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
 from gradwatch.charts import style
+from gradwatch.charts.axes import step_axis, value_axis, wants_log
+from gradwatch.charts.marks import EDGE_AXIS, edge_mark, edge_marks, restart_marks
 from gradwatch.charts.style import Spec
 from gradwatch.events.block import Floats, Records
 from gradwatch.runs.pooling import extremes
 
-# Crosses and triangles sit on this axis, so that they need no value of their own.
-EDGE_AXIS = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
-_MAX_MARKS, _MAX_RESTARTS, _FEW_POINTS = 80, 20, 30
+_BUCKETS, _FEW_POINTS = 250, 30
+# A line with more points and changes of direction than these gets a trend.
+_CROWDED, _TURNS, _TREND_POINTS = 300, 100, 70
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,26 @@ class Line:
 
     @classmethod
     def of(cls, label: str, table: pd.DataFrame, column: str, pen: Spec) -> "Line":
-        """A column of a table by step, reduced to what can be seen."""
-        values = table[column].to_numpy(np.float64)
-        kept = extremes(values, 500)
-        return cls(label, table["step"].to_numpy()[kept], values[kept], pen)
+        """A column of a table by step."""
+        return cls(label, table["step"].to_numpy(), table[column].to_numpy(np.float64), pen)
+
+    def reduced(self) -> "Line":
+        """Only the points that can be seen, which include every peak and trough."""
+        kept = extremes(self.values, _BUCKETS)
+        return replace(self, steps=self.steps[kept], values=self.values[kept])
+
+    def trend(self) -> "Line | None":
+        """A running median, if the line is too crowded and too jagged to be read without one."""
+        if len(self.steps) <= _CROWDED:
+            return None
+        with np.errstate(invalid="ignore"):
+            slopes = np.sign(np.diff(self.values))
+        if np.count_nonzero(slopes[1:] * slopes[:-1] < 0) < _TURNS:
+            return None
+        groups = np.arange(len(self.steps)) * _TREND_POINTS // len(self.steps)
+        values = np.where(np.isfinite(self.values), self.values, np.nan)
+        medians = pd.DataFrame({"step": self.steps, "value": values}).groupby(groups).median()
+        return Line.of(self.label, medians, "value", self.pen | {"width": 2})
 
 
 def line_chart(
@@ -45,106 +62,51 @@ def line_chart(
     restarts: Iterable[int] = (),
     shapes: Sequence[Spec] = (),
     unit: str = "step",
-    log: bool | None = None,
     height: int = 250,
-    **layout: Any,
+    rivals: bool = False,
+    smooth: bool = True,
 ) -> go.Figure:
-    """By default the axis is logarithmic if the values are positive and span a wide range."""
+    """The first line is in front. `rivals` are runs or variables, which fail independently."""
     lines = [line for line in lines if len(line.steps)]
     if not lines:
         return style.nothing(title, "Nothing was recorded for these steps.")
+    trends = [line.trend() if smooth else None for line in lines]
+    lines = [line.reduced() for line in lines]
     values = np.concatenate([line.values for line in lines])
     steps = np.concatenate([line.steps for line in lines])
-    log = wants_log(values) if log is None else log and bool((values > 0).any())
-    failed = np.concatenate([steps[~np.isfinite(values)], *(line.failed for line in lines)])
-    traces = [_trace(line, log) for line in lines]
-    traces += edge_marks(failed, steps[(values == 0) & log])
-    first, last = int(steps.min()), int(steps.max())
+    first, last, log = int(steps.min()), int(steps.max()), wants_log(values)
+    traces = [t for n, line in enumerate(lines) for t in _traces(line, trends[n], n, log)][::-1]
+    traces.sort(key=lambda trace: "opacity" not in trace)
+    failures = [np.append(line.steps[~np.isfinite(line.values)], line.failed) for line in lines]
+    if rivals and len(lines) > 1:
+        for place, (line, failed) in enumerate(zip(lines, failures, strict=True)):
+            name, colour = f"NaN or Inf in {line.label}", line.pen["color"]
+            traces += edge_mark(name, failed, last - first, 1 - 0.04 * place, "x", colour)
+        failures = [steps[:0]]
+    traces += edge_marks(np.concatenate(failures), steps[(values == 0) & log], last - first)
     return style.figure(
         title,
-        how_to_read,
+        how_to_read + " Bold is the running median." * any(trends),
         traces,
         height,
         xaxis=step_axis(first, last, unit),
         yaxis=value_axis(values, log),
         yaxis2=EDGE_AXIS,
         shapes=[*shapes, *restart_marks(restarts, first, last)],
-        showlegend=len(traces) > 1,
+        showlegend=rivals or sum(trace.get("showlegend", True) for trace in traces) > 1,
         hovermode="x unified",
-        **layout,
     )
 
 
-def wants_log(values: Floats) -> bool:
-    finite = values[np.isfinite(values)]
-    positive = finite[finite > 0]
-    return bool(len(positive) and finite.min() >= 0 and positive.max() / 30 > positive.min())
-
-
-def step_axis(first: int, last: int, unit: str) -> Spec:
-    margin = (last - first) / 100 or 1
-    axis = {"title": {"text": unit}, "range": [first - margin, last + margin], "hoverformat": ",d"}
-    return axis | ({"dtick": 1, "tickformat": "d"} if last - first < 8 else {})
-
-
-def value_axis(values: Floats, log: bool) -> Spec:
-    if not log:
-        return {"showticklabels": bool(np.isfinite(values).any())}
-    decades = np.log10(values[np.isfinite(values) & (values > 0)])
-    # Left alone, Plotly labels the ticks between powers of ten with a bare digit.
-    ticks = {"dtick": max(1, round(np.ptp(decades) / 5))} if np.ptp(decades) > 2 else {}
-    return {"type": "log", "minorloglabels": "complete", "nticks": 5, **ticks}
-
-
-def edge_marks(failed: Records, zeros: Records) -> Iterator[Spec]:
-    """What a logarithmic axis cannot show: NaN or Inf along the top, and zero along the bottom."""
-    for name, places, height, symbol, colour in [
-        ("NaN or Inf", failed, 0.97, "x", style.FAILED),
-        ("exactly zero", zeros, 0.03, "triangle-down", style.GREY),
-    ]:
-        if len(places):
-            shown = _spaced(np.unique(places))
-            yield {
-                "type": "scatter",
-                "name": name,
-                "x": shown,
-                "y": np.full(len(shown), height, np.float32),
-                "yaxis": "y2",
-                "mode": "markers",
-                "marker": {"symbol": symbol, "size": 9, "color": colour},
-                "cliponaxis": False,
-                "hovertemplate": f"{name} at %{{x}}<extra></extra>",
-            }
-
-
-def restart_marks(restarts: Iterable[int], first: int, last: int) -> Iterator[Spec]:
-    inside = np.unique([step for step in restarts if first <= step <= last])
-    for index, step in enumerate(_spaced(inside, _MAX_RESTARTS).tolist()):
-        yield vertical(step, "restart" if index == 0 else "")
-
-
-def vertical(step: float, label: str) -> Spec:
-    ends = {"x0": step, "x1": step, "y0": 0, "y1": 1, "yref": "paper"}
-    return _rule(ends, label, {"textposition": "end", "textangle": 0, "yanchor": "top"})
-
-
-def horizontal(value: float, label: str) -> Spec:
-    ends = {"x0": 0, "x1": 1, "xref": "paper", "y0": value, "y1": value}
-    return _rule(ends, label, {"textposition": "end", "xanchor": "right", "yanchor": "bottom"})
-
-
-def _rule(ends: Spec, label: str, placing: Spec) -> Spec:
-    text = {"text": label, "font": {"size": 11}, "xanchor": "left", **placing}
-    line = {"color": style.GREY, "width": 1.2, "dash": "dash"}
-    return {"type": "line", **ends, "line": line, "opacity": 1, "label": text}
-
-
-def _spaced(places: Records, limit: int = _MAX_MARKS) -> Records:
-    """One of each cluster, so that a lone mark survives beside thousands in a row."""
-    if len(places) <= limit:
-        return places
-    slots = (places - places[0]) / (places[-1] - places[0]) * limit
-    return places[np.unique(slots.astype(int), return_index=True)[1]]
+def _traces(line: Line, trend: Line | None, rank: int, log: bool) -> Iterator[Spec]:
+    """Behind its trend a line is faint, but it still gives the values under the pointer."""
+    group = {"legendgroup": str(rank), "legendrank": rank}
+    if trend is None:
+        yield _trace(line, log) | group
+    else:
+        yield _trace(trend, log) | group | {"hoverinfo": "skip", "hovertemplate": None}
+        faint = {"opacity": 0.5, "line": line.pen | {"width": 1, "dash": "solid"}}
+        yield _trace(line, log) | group | faint | {"showlegend": False}
 
 
 def _trace(line: Line, log: bool) -> Spec:

@@ -43,7 +43,7 @@ STYLE = """
   text-align: center; font-weight: 700; color: white; background: rgb(var(--gw)); }
 .gw-verdict { font-size: 1.25rem; padding: .8rem 1rem; }
 .gw-verdict .gw-quiet { font-size: .9rem; }
-.gw-finding { border-left: 3px solid rgb(var(--gw)); padding-left: .9rem; }
+.gw-finding { border-left: 3px solid rgb(var(--gw)); padding-left: .9rem; line-height: 1.42; }
 .gw-finding > div + div { margin-top: .2rem; }
 .gw-level { font-size: .7rem; font-weight: 700; text-transform: uppercase; letter-spacing: .04em;
   padding: .12rem .45rem; margin-right: .5rem; border-radius: .25rem; vertical-align: .1em;
@@ -51,15 +51,18 @@ STYLE = """
 .gw-quiet { opacity: .72; font-size: .87rem; font-weight: 400; }
 .gw-heading strong { font-size: 1.02rem; }
 .gw-title { font-size: 1.55rem; font-weight: 700; line-height: 1.25; }
-.gw-tiles { display: grid; grid-template-columns: repeat(auto-fill, minmax(15rem, 1fr));
+.gw-tiles { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(17rem, 100%), 1fr));
   gap: .6rem; }
 .gw-tile { border: 1px solid rgba(139, 145, 156, .3); border-radius: .5rem; padding: .5rem .8rem; }
 .gw-tile strong { display: block; font-size: 1.05rem; }
 .gw-chain { display: flex; flex-wrap: wrap; gap: .4rem; align-items: center; font-size: .9rem; }
 .gw-chain .gw-tile { padding: .3rem .6rem; max-width: 32rem; }
-.gw-table { width: 100%; border-collapse: collapse; font-size: .9rem; margin: 0; }
+.gw-table { width: 100%; table-layout: fixed; border-collapse: collapse; font-size: .9rem; }
 .gw-table th, .gw-table td { text-align: left; vertical-align: top; padding: .3rem 1rem .3rem 0;
   border-bottom: 1px solid rgba(139, 145, 156, .3); min-width: 6rem; }
+.gw-table :is(th, td):first-child { width: 11rem; }
+.js-plotly-plot :is(.cartesianlayer, .infolayer, .shapelayer) text:not(.heatmap-label *) {
+  fill: currentColor !important; opacity: .85; }
 .gw-table, .gw-banner, .gw-finding, .gw-tile, .gw-title, .gw-heading { overflow-wrap: anywhere; }
 """
 
@@ -83,7 +86,10 @@ def verdict(findings: Sequence[Finding], run: Outline) -> str:
     if findings and findings[0].at_least("warning"):
         worst = findings[0]
         place = f" in {worst.variables[0]}" if worst.variables else ""
-        level, answer = str(worst.severity), KIND_NAMES[worst.kind] + place + _when(worst, ", at ")
+        level, answer = (
+            str(worst.severity),
+            KIND_NAMES[worst.kind] + place + _when(worst, ", ", run.steps.start),
+        )
         remark = f"{tally}."
     elif run.steps and (run.variables or run.global_norm_tags):
         level, answer = "ok", "No problems found"
@@ -100,7 +106,7 @@ def finding(found: Finding) -> str:
     follows = f" · follows from: {KIND_NAMES[found.follows]}" if found.follows else ""
     when = f'<span class="gw-quiet">{_when(found, " · ")}{follows}</span>'
     numbers = " · ".join(
-        f"{key.replace('_', ' ')} {number(value) if isinstance(value, float) else f'{value:,}'}"
+        f"{key.replace('_', ' ')}: {number(value) if isinstance(value, float) else f'{value:,}'}"
         for key, value in found.evidence.items()
         if not isinstance(value, str)
     )
@@ -147,9 +153,12 @@ def chain(phase: Phase) -> str:
     return _div("chain", "<span>→</span>".join(links))
 
 
-def _when(found: Finding, lead: str) -> str:
+def _when(found: Finding, lead: str, start: int | None = None) -> str:
+    """Nothing for what has no step, or has been so from the `start`."""
+    if found.kind in ("non_finite", "spike", "chain_changed"):
+        return f"{lead}at step {found.step:,}"
     timeless = found.kind in ("unmatched_pattern", "shadowed_pattern", "damaged_file")
-    return "" if timeless else f"{lead}step {found.step:,}"
+    return "" if timeless or found.step == start else f"{lead}from step {found.step:,}"
 
 
 def _banner(level: str, body: str, extra: str = "") -> str:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from gradwatch.charts.text import STAT_NAMES
+from gradwatch.charts.text import STAT_NAMES, short_names
 from gradwatch.events.block import Floats, Records
 from gradwatch.runs import Run
 from gradwatch.runs.outline import Outline
@@ -70,6 +70,13 @@ class Scope:
     @property
     def is_empty(self) -> bool:
         return bool(np.isnan(self.pooled.high).all() and not self.pooled.non_finite.any())
+
+    def short_name(self, variable: str, width: int) -> str:
+        """Shortened so as to tell it from the run's other variables."""
+        names = self.outline.names
+        if len(variable) <= width or variable not in names:
+            return variable
+        return short_names(names, width)[names.index(variable)]
 
     def only(self, variables: Sequence[str]) -> "Scope":
         return replace(self, variables=tuple(variables))

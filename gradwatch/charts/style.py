@@ -19,12 +19,15 @@ FAINT = "rgba(139, 145, 156, 0.2)"
 # From navy to pale green, so that the red of a failure stands apart for any kind of colour vision.
 SCALE = ["#1b1f4b", "#2c4a94", "#2f7bb5", "#38a9b8", "#7fd3b4", "#e2f4c4"]
 
+_CLEAR = "rgba(0, 0, 0, 0)"
 _COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, GREY)
 _DASHES = ("solid", "solid", "dash", "dot", "dashdot")
 _AXIS = {
     "gridcolor": FAINT,
     "linecolor": FAINT,
     "zeroline": False,
+    "ticks": "",
+    "ticklabelstandoff": 4,
     "automargin": True,
     "exponentformat": "e",
     "title": {"standoff": 6, "font": {"size": 12}},
@@ -36,14 +39,20 @@ _TEMPLATE = {
         "title": {"x": 0, "xref": "container", "y": 1, "yanchor": "top", "pad": {"t": 14, "l": 8}},
         "xaxis": {**_AXIS, "showgrid": False, "showline": True, "exponentformat": "SI"},
         "yaxis": _AXIS,
-        "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
+        "legend": {
+            "orientation": "h",
+            "x": 0,
+            "y": 1.03,
+            "yanchor": "bottom",
+            "traceorder": "normal",
+        },
         "hoverlabel": {
             "bgcolor": "#22262f",
             "bordercolor": "#22262f",
             "font": {"color": "#f4f5f7"},
             "namelength": -1,
         },
-        "modebar": {"bgcolor": "rgba(0, 0, 0, 0)", "color": GREY, "activecolor": BLUE},
+        "modebar": {"bgcolor": _CLEAR, "color": GREY, "activecolor": BLUE},
     }
 }
 _TOP_MARGIN, _HEADING_HEIGHT = 30, 60
@@ -65,7 +74,7 @@ def figure(
         "title": {"text": escape(title), "subtitle": {"text": escape(how_to_read)}},
         "height": height + _HEADING_HEIGHT,
         "margin": {"l": 52, "r": 12, "t": _TOP_MARGIN + _HEADING_HEIGHT, "b": 36},
-        "plot_bgcolor": "rgba(0, 0, 0, 0)",
+        "plot_bgcolor": _CLEAR,
     }
     return go.Figure(list(traces), house | layout)
 
@@ -77,10 +86,14 @@ def nothing(title: str, why: str) -> go.Figure:
 
 
 def take_heading(chart: go.Figure) -> Heading:
-    """Remove the heading, for a page that sets it as text: Plotly cannot wrap a long line."""
+    """Fit a figure to a page, which has a background of its own and sets the heading as text.
+
+    Plotly cannot wrap a long line.
+    """
     layout = chart.layout
     heading = Heading(layout.title.text, layout.title.subtitle.text)
     layout.title = None
+    layout.paper_bgcolor = _CLEAR
     layout.margin.t = _TOP_MARGIN
     layout.height -= _HEADING_HEIGHT
     return heading

@@ -1,14 +1,15 @@
 """Names and numbers as they appear in charts. Names come from files, so they are never trusted."""
 
 import math
-import os
 import re
 from collections import Counter
 from collections.abc import Sequence
 
 # Plotly knows few named entities. It also gives `$` to MathJax, and `%{` to its templates.
 _ENTITIES = {ord(character): f"&#{ord(character)};" for character in "<>&\"'$%"}
-_UP_TO_LAST_SEPARATOR = re.compile(r".*[/._]")
+# Each with the separator that ends it.
+_PARTS = re.compile(r"[^/.]*[/.]|[^/.]+")
+_GAP = "…/"
 
 STAT_NAMES = {
     "norm": "Gradient norm",
@@ -47,23 +48,30 @@ def number(value: float) -> str:
 
 
 def labels(names: Sequence[str], width: int = 36) -> list[str]:
-    """A distinct, escaped label of about `width` characters for each name.
+    """`short_names`, escaped."""
+    return [escape(name) for name in short_names(names, width)]
 
-    Long names first lose the start that they all share, and then their middle.
-    """
-    long = [name for name in names if len(name) > width]
-    start = os.path.commonprefix(long) if len(long) > 1 else ""  # noqa: RUF071
-    shared = _UP_TO_LAST_SEPARATOR.match(start)
-    cut = shared.end() if shared else 0
-    short = [f"…{name[cut:]}" if cut and len(name) > width else name for name in names]
-    short = [printable(shorten(name, width)) for name in short]
+
+def short_names(names: Sequence[str], width: int) -> list[str]:
+    """Distinct names of about `width` characters. The parts that most names share go first."""
+    split = [_PARTS.findall(name) if len(name) > width else [name] for name in names]
+    shared = Counter(part for parts in split for part in set(parts))
+    short = [printable(_without_shared(parts, shared, width)) for parts in split]
     repeats = Counter(short)
-    return [
-        escape(label if repeats[label] == 1 else f"{label} [{index}]")
-        for index, label in enumerate(short, 1)
-    ]
+    return [name if repeats[name] == 1 else f"{name} [{n}]" for n, name in enumerate(short, 1)]
 
 
 def shorten(name: str, width: int) -> str:
     head = width // 2 - 1
     return name if len(name) <= width else f"{name[:head]}…{name[head + 1 - width :]}"
+
+
+def _without_shared(parts: list[str], shared: Counter[str], width: int) -> str:
+    """The last part and the rarest one always stay."""
+    kept, excess = list(parts), sum(map(len, parts)) - width
+    for index in sorted(range(len(parts) - 1), key=lambda index: -shared[parts[index]])[:-1]:
+        if excess <= 0:
+            break
+        beside_gap = _GAP in kept[max(0, index - 1) : index + 2]
+        kept[index], excess = _GAP, excess - len(parts[index]) + len(_GAP) * (not beside_gap)
+    return shorten(re.sub(f"({_GAP})+", _GAP, "".join(kept)), width)

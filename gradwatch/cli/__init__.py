@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from gradwatch import __version__
+from gradwatch.cli.check import check
 from gradwatch.cli.export import export
 from gradwatch.cli.report import report
 from gradwatch.cli.serve import serve
@@ -17,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (serve, report, export):
+for _command in (serve, check, report, export):
     app.command()(_command)
 
 

@@ -34,11 +34,9 @@ _DRAW = """
 (async () => {
   const modeBarButtons = [["resetScale2d", "toImage"]];
   const tools = {responsive: true, displaylogo: false, modeBarButtons};
-  const font = {color: getComputedStyle(document.body).color};
   for (const source of document.querySelectorAll("script.chart")) {
     const {data, layout} = JSON.parse(source.textContent);
-    const themed = {...layout, font, paper_bgcolor: "rgba(0, 0, 0, 0)"};
-    await Plotly.newPlot(source.previousElementSibling, data, themed, tools);
+    await Plotly.newPlot(source.previousElementSibling, data, layout, tools);
     await new Promise(resume => setTimeout(resume));
   }
 })();

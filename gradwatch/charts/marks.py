@@ -1,0 +1,65 @@
+"""What is drawn over a chart: crosses for NaN, and rules for restarts and thresholds."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from gradwatch.charts import style
+from gradwatch.charts.style import Spec
+from gradwatch.events.block import Records
+
+# Crosses and triangles sit on this axis, so that they need no value of their own.
+EDGE_AXIS = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
+_MAX_MARKS, _MAX_RESTARTS = 45, 20
+
+
+def edge_marks(failed: Records, zeros: Records, span: int) -> Iterator[Spec]:
+    """What a logarithmic axis cannot show: NaN or Inf along the top, and zero along the bottom."""
+    yield from edge_mark("NaN or Inf", failed, span, 1, "x", style.FAILED)
+    yield from edge_mark("exactly zero", zeros, span, 0.02, "triangle-down", style.GREY)
+
+
+def restart_marks(restarts: Iterable[int], first: int, last: int) -> Iterator[Spec]:
+    inside = np.unique([step for step in restarts if first <= step <= last])
+    for index, step in enumerate(_spaced(inside, (last - first) / _MAX_RESTARTS).tolist()):
+        yield vertical(step, "restart" if index == 0 else "")
+
+
+def vertical(step: float, label: str) -> Spec:
+    ends = {"x0": step, "x1": step, "y0": 0, "y1": 1, "yref": "paper"}
+    return _rule(ends, label, {"textposition": "end", "textangle": 0, "yanchor": "top"})
+
+
+def horizontal(value: float, label: str) -> Spec:
+    ends = {"x0": 0, "x1": 1, "xref": "paper", "y0": value, "y1": value}
+    return _rule(ends, label, {"textposition": "end", "xanchor": "right", "yanchor": "bottom"})
+
+
+def _rule(ends: Spec, label: str, placing: Spec) -> Spec:
+    text = {"text": label, "font": {"size": 11}, "xanchor": "left", **placing}
+    line = {"color": style.GREY, "width": 1.2, "dash": "dash"}
+    return {"type": "line", **ends, "line": line, "opacity": 1, "label": text}
+
+
+def edge_mark(
+    name: str, places: Records, span: int, height: float, symbol: str, colour: str
+) -> Iterator[Spec]:
+    if len(places):
+        shown = _spaced(np.unique(places), span / _MAX_MARKS)
+        yield {
+            "type": "scatter",
+            "name": name,
+            "x": shown,
+            "y": np.full(len(shown), height, np.float32),
+            "yaxis": "y2",
+            "mode": "markers",
+            "marker": {"symbol": symbol, "size": 9, "color": colour},
+            "cliponaxis": False,
+            "hovertemplate": "%{fullData.name} at %{x}<extra></extra>",
+        }
+
+
+def _spaced(places: Records, gap: float) -> Records:
+    """The first of each cluster, so that a lone mark survives beside thousands in a row."""
+    slots = (places - places[:1]) // max(gap, 1)
+    return places[np.unique(slots, return_index=True)[1]]
