@@ -190,10 +190,13 @@ def listing(root: Path, rounds: int) -> Iterator[Row]:
 
 
 def viewing(root: Path, rounds: int) -> Iterator[Row]:
-    write_run(root, 500, 50_000)
-    times = [fresh(interactions, root) for _ in range(rounds)]
-    for name in times[0]:
-        yield at_most(f"500 variables by 50,000 steps: {name}", [t[name] for t in times], 1, " s")
+    # A block is written at least every two seconds, so slow training makes many small ones.
+    for pace, block_steps in {"fast training": None, "two steps a second": 4}.items():
+        write_run(root / pace, 500, 50_000, block_steps)
+        times = [fresh(interactions, root / pace) for _ in range(rounds)]
+        for name in times[0]:
+            what = f"500 variables by 50,000 steps, {pace}: {name}"
+            yield at_most(what, [seconds_for[name] for seconds_for in times], 1, " s")
 
 
 def main() -> None:

@@ -66,8 +66,9 @@ def measures_of(value: Any) -> Measures | None:
     if value.HasField("histo"):
         histo = value.histo
         largest = max(abs(histo.min), abs(histo.max))
-        if not math.isfinite(histo.min + histo.max):
-            largest = abs(histo.min) + abs(histo.max)
+        if any(map(math.isnan, (histo.min, histo.max, histo.sum_squares))):
+            return Measures(histo.num, math.nan, math.nan, False)
+        if histo.num > 0 and largest == math.inf:
             return Measures(histo.num, largest, largest, False)
         # Some writers leave the sum of squares out, and in others it overflows.
         if histo.num > 0 and (0 < histo.sum_squares < math.inf or largest == 0):

@@ -1,5 +1,6 @@
 """Reads a packed block, one section at a time and only as far as is asked."""
 
+import math
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
@@ -19,8 +20,6 @@ from gradwatch.events.block import (
 from gradwatch.events.damage import MalformedError
 from gradwatch.events.limits import MAX_CELLS_IN_BLOCK, MAX_STEPS_IN_BLOCK
 from gradwatch.events.sections import HEADER, SECTION, Kind
-
-_FACTOR = np.dtype([("factor", "<f8")])
 
 
 class BlockKey(NamedTuple):
@@ -91,8 +90,7 @@ class PackedBlock:
             after[:, factors == 0] = ABSENT
         elif (data := self._sections.get((Kind.ROW_FACTORS, position))) is not None:
             changed, data = _mask(data, variables)
-            after = _scaled(before, _factors(data, steps)[:, None])
-            after[:, ~changed] = before[:, ~changed]
+            after = _scaled(before, np.where(changed, _factors(data, steps)[:, None], 1.0))
         elif (data := self._sections.get((Kind.COLUMNS, position))) is not None:
             changed, data = _mask(data, variables)
             after = before.copy()
@@ -128,11 +126,11 @@ def _plain(data: memoryview, rows: int, columns: int) -> Floats:
 def _mask(data: memoryview, variables: int) -> tuple[Records, memoryview]:
     size = -(-variables // 8)
     bits = np.unpackbits(np.frombuffer(bytes(data[:size]).ljust(size, b"\0"), np.uint8))
-    return bits[:variables].astype(bool), data[size:]
+    return bits[:variables].view(bool), data[size:]
 
 
 def _factors(data: memoryview, count: int) -> Floats:
-    return _fields(data, _FACTOR, (count,), ["factor"])["factor"]
+    return np.frombuffer(_inflate(data, 8, count, 8).T.tobytes(), "<f8")
 
 
 def _scaled(norms: Floats, factors: Floats) -> Floats:
@@ -149,7 +147,7 @@ def _fields(
     layout: Any = dtype.fields
     spans = {name: (layout[name][1], layout[name][1] + dtype[name].itemsize) for name in names}
     needed = max(stop for _, stop in spans.values())
-    planes = _inflate(data, dtype.itemsize, int(np.prod(shape)), needed)
+    planes = _inflate(data, dtype.itemsize, math.prod(shape), needed)
     return {
         name: np.ascontiguousarray(planes[start:stop].T)
         .view(dtype[name].base)

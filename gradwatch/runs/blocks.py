@@ -1,6 +1,7 @@
 """A stretch of gradwatch's own blocks."""
 
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,8 +14,8 @@ from gradwatch.events.manifest import Manifest, Tap
 from gradwatch.events.reader import block_in
 from gradwatch.events.unpacking import PackedBlock
 from gradwatch.runs.files import LogFile
-from gradwatch.runs.outline import GRADIENT_STATS, UPDATE_RATIO, WEIGHT_STATS
-from gradwatch.runs.source import BUCKET, ESTIMATED, At, Stretch
+from gradwatch.runs.outline import GRADIENT_STATS, NORM_STATS, UPDATE_RATIO, WEIGHT_STATS
+from gradwatch.runs.source import BUCKET, At, Stretch
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,27 +29,38 @@ class BlockStretch(Stretch):
     outcomes: Records
 
     def read(self, at: At, stats: Sequence[str]) -> dict[str, Floats]:
-        tap = self._tap(at)
         grids = {stat: self._blank(len(self.steps[self.rows_of(stat)])) for stat in stats}
-        for entry, rows, block in self._blocks() if tap else ():
+        if not (tap := self._tap(at)):
+            return grids
+        for entry, rows, block in self._blocks():
             first_detail = np.count_nonzero(self.detail[: rows.start])
             try:
-                found = self._measure(block, entry, tap.position if tap else 0, stats)
+                found = self._measure(block, entry, tap.position, stats)
             except MalformedError as error:
                 self.file.report(entry.offset, entry.size, error)
                 continue
             for stat, values in found.items():
-                first = rows.start if isinstance(self.rows_of(stat), slice) else first_detail
+                first = rows.start if stat in NORM_STATS else first_detail
                 grids[stat][first : first + len(values)] = values
-        if tap and tap.columns is not None:
+        if tap.columns is not None:
             for grid in grids.values():
                 grid[:, np.setdiff1d(np.arange(len(self.variables)), tap.columns)] = ABSENT
         return grids
 
-    def along_chain(self) -> Iterator[tuple[slice, Iterator[Floats]]]:
-        """For each block, its rows and their norms at each position in turn."""
-        for entry, rows, block in self._blocks():
-            yield rows, self._guarded(entry, block.norms())
+    def along_chain(self) -> Iterator[Floats]:
+        """The norms at each position in turn. Where a stage changed none, it is the same array."""
+        walks = [
+            (rows, self._guarded(entry, block.norms())) for entry, rows, block in self._blocks()
+        ]
+        norms = self._blank(len(self.steps))
+        before: list[Floats | None] = [None] * len(walks)
+        for _ in range(len(self.manifest.chain) + 1):
+            parts = [next(walk, None) for _, walk in walks]
+            if any(map(operator.is_not, parts, before)):
+                norms, before = self._blank(len(self.steps)), parts
+                for (rows, _walk), part in zip(walks, parts, strict=True):
+                    norms[rows] = ABSENT if part is None else part
+            yield norms
 
     def histogram_rows(self, at: str, variable: str) -> Records:
         tap = self._tap(at)
@@ -57,11 +69,12 @@ class BlockStretch(Stretch):
         return self.detail & (tap.columns is None or self.variables.index(variable) in tap.columns)
 
     def histograms(self, at: str, variable: str, rows: Records) -> Records:
-        tap, column = self._tap(at), self.variables.index(variable)
+        position = next(tap.position for tap in self.manifest.taps if tap.name == at)
+        column = self.variables.index(variable)
         parts = [np.empty(0, BUCKET)]
-        for entry, span, block in self._blocks(rows) if tap else ():
+        for entry, span, block in self._blocks(rows):
             try:
-                buckets = _buckets(block, entry, tap.position if tap else 0, column)
+                buckets = _buckets(block, entry, position, column)
             except MalformedError as error:
                 self.file.report(entry.offset, entry.size, error)
                 continue
@@ -125,7 +138,7 @@ class BlockStretch(Stretch):
         if details:
             absent = norms[entry.steps["detail"]] == ABSENT
             found |= {stat: np.where(absent, ABSENT, values) for stat, values in details.items()}
-        return {stat: found[stat] for stat in stats if stat in found and stat != ESTIMATED}
+        return {stat: found[stat] for stat in stats if stat in found}
 
 
 def _norms_at(block: PackedBlock, position: int) -> Floats:

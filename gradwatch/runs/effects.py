@@ -71,18 +71,17 @@ def _cached_tally(stretch: BlockStretch, rows: Records, chain: Sequence[Stage]) 
 def _tally(stretch: BlockStretch, rows: Records, chain: Sequence[Stage]) -> Floats:
     """[4, stages, variables]: steps seen, steps changed, steps with a factor, and its sum."""
     tally = np.zeros((4, len(chain), len(stretch.variables)))
-    for span, norms in stretch.along_chain():
-        wanted = slice(None) if rows[span].all() else rows[span]
-        outcomes = stretch.outcomes[span][wanted]
-        for index, (before, after) in enumerate(itertools.pairwise(norms)):
-            if chain[index].acts_on == "update":
-                factors = _update_factors(chain[index], stretch.variables)
-                applied = (before[wanted][outcomes == Outcome.APPLIED] != ABSENT).sum(axis=0)
-                tally[:, index] += applied, applied * (factors != 1), applied, applied * factors
-            elif after is before:
-                tally[:, index] += _unchanged(before[wanted])
-            else:
-                tally[:, index] += _compare(before[wanted], after[wanted], outcomes)
+    wanted = slice(None) if rows.all() else rows
+    outcomes = stretch.outcomes[wanted]
+    for index, (before, after) in enumerate(itertools.pairwise(stretch.along_chain())):
+        if chain[index].acts_on == "update":
+            factors = _update_factors(chain[index], stretch.variables)
+            applied = (before[wanted][outcomes == Outcome.APPLIED] != ABSENT).sum(axis=0)
+            tally[:, index] = applied, applied * (factors != 1), applied, applied * factors
+        elif after is before:
+            tally[:, index] = _unchanged(before[wanted])
+        else:
+            tally[:, index] = _compare(before[wanted], after[wanted], outcomes)
     return tally
 
 

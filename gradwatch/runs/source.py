@@ -51,7 +51,7 @@ class Stretch(ABC):
 
     @abstractmethod
     def histograms(self, at: str, variable: str, rows: Records) -> Records:
-        """BUCKET records for the steps that `rows` marks."""
+        """BUCKET records for the steps that `rows` marks, from among `histogram_rows`."""
 
     def rows_of(self, stat: str) -> Records | slice:
         """The steps that `read` gives a row of `stat` for."""

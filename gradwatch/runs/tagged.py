@@ -73,7 +73,9 @@ class TaggedStretch(Stretch):
         rough = self._grid(at, HISTOGRAM, "estimated") == 1
         half = self._grid(at, HALF_NORM)
         exact = _first(self._grid(at, "norm"), _scaled(half, 2.0), np.where(rough, ABSENT, counted))
-        root = np.sqrt(self.sizes)
+        # The histogram of a sparse gradient counts another number of elements on each step.
+        counts = self._grid(at, HISTOGRAM, "size")
+        root = np.sqrt(np.where(counts > 0, counts, self.sizes))
         rms = _first(self._grid(at, "rms"), _scaled(exact, 1 / root))
         norm = _first(exact, _scaled(rms, root))
         estimated = (norm == ABSENT) & (rms == ABSENT)

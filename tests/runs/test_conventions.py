@@ -98,6 +98,11 @@ def test_a_histogram_beats_a_moving_average_which_is_labelled_where_it_stands_in
     assert stats["estimated"].tolist() == [False, True]
 
 
+def test_the_rms_is_over_the_elements_that_each_histogram_counted(tmp_path):
+    write_log(tmp_path, {"embedding/gradients": [np.full(4, 3.0), np.full(100, 3.0)]})
+    assert gw.open_run(tmp_path).stats()[["norm", "rms"]].values.tolist() == [[6, 3], [30, 3]]
+
+
 def test_buckets_alone_give_a_labelled_estimate(tmp_path):
     run = opened(tmp_path, {"grads/w": tf2_histogram(ELEMENTS)})
     assert run.stats()[["norm", "estimated"]].values.tolist() == [[pytest.approx(NORM, 0.02), True]]
