@@ -11,7 +11,7 @@ from gradwatch.events.unpacking import BlockKey
 
 @dataclass(frozen=True)
 class BlockEntry:
-    """Where a block lies. Only its steps are kept in memory."""
+    """Where a packed block lies, inside its record. Only its steps are kept in memory."""
 
     offset: int
     size: int

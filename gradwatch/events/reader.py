@@ -12,7 +12,7 @@ from gradwatch.events.block import Records
 from gradwatch.events.contents import BlockEntry, Contents
 from gradwatch.events.damage import Damage, MalformedError, NewerFormatError
 from gradwatch.events.documents import decode_audit, decode_manifest
-from gradwatch.events.framing import checksum
+from gradwatch.events.framing import HEAD, checksum
 from gradwatch.events.lookalikes import read_lookalikes
 from gradwatch.events.manifest import Audit, Manifest
 from gradwatch.events.scanning import OVERHEAD, Batch, Gap, Read, payload_of, scan
@@ -21,6 +21,7 @@ from gradwatch.events.unpacking import BlockKey, PackedBlock
 
 _PACKED = (tags.BLOCK, tags.MANIFEST, tags.AUDIT)
 _FINGERPRINT_BYTES = 64
+_CHANGED = "a record has changed since it was first read"
 
 
 class _TagIds(dict[bytes, int]):
@@ -116,17 +117,20 @@ class EventReader:
             # The oldest tensor summaries have no tag but their node's name.
             tag = value.tag or value.node_name
             if tag in _PACKED and value.metadata.plugin_data.plugin_name == tags.PLUGIN:
-                self._take_packed(tag, value.tensor.tensor_content, offset, size)
+                data = value.tensor.tensor_content
+                self._take_packed(tag, data, offset + HEAD.size + payload.find(data))
             elif (number := scalar_of(value)) is not None:
                 scalars.append((self._tag_ids[tag.encode()], *where, number))
             # Beside a manifest, histograms only repeat the blocks for stock TensorBoard.
             elif not self._manifests and (measures := measures_of(value)):
                 histograms.append((self._tag_ids[tag.encode()], *where, size, *measures))
 
-    def _take_packed(self, tag: str, data: bytes, offset: int, size: int) -> None:
+    def _take_packed(self, tag: str, data: bytes, offset: int) -> None:
         if tag == tags.BLOCK:
             block = PackedBlock(data)
-            self._blocks.append(BlockEntry(offset, size, checksum(data), block.key, block.steps()))
+            self._blocks.append(
+                BlockEntry(offset, len(data), checksum(data), block.key, block.steps())
+            )
         elif tag == tags.AUDIT:
             self._audits.append(decode_audit(data))
         elif not data or data != self._last_manifest:
@@ -145,16 +149,15 @@ def values_in(record: bytes) -> Any:
     """The `Summary.Value`s of a record that is read a second time."""
     payload = payload_of(record)
     if payload is None:
-        raise MalformedError("a record has changed since it was first read")
+        raise MalformedError(_CHANGED)
     return _parse(payload).summary.value
 
 
-def block_in(record: bytes, entry: BlockEntry) -> PackedBlock:
-    """The block in a record that is read a second time."""
-    for value in values_in(record):
-        if checksum(data := value.tensor.tensor_content) == entry.checksum:
-            return PackedBlock(data)
-    raise MalformedError("a record has changed since it was first read")
+def block_in(data: bytes, entry: BlockEntry) -> PackedBlock:
+    """A block from bytes that are read a second time."""
+    if checksum(data) != entry.checksum:
+        raise MalformedError(_CHANGED)
+    return PackedBlock(data)
 
 
 def _parse(payload: bytes) -> Any:

@@ -105,9 +105,9 @@ class BlockStretch(Stretch):
         start, last = spans[0][0].offset, spans[-1][0]
         data = self.file.fetch(start, last.offset + last.size - start)
         for entry, rows in spans if data else ():
-            record = data[entry.offset - start : entry.offset - start + entry.size]
+            at = entry.offset - start
             try:
-                block = block_in(record, entry)
+                block = block_in(data[at : at + entry.size], entry)
             except MalformedError as error:
                 self.file.report(entry.offset, entry.size, error)
             else:
@@ -124,6 +124,8 @@ class BlockStretch(Stretch):
     ) -> dict[str, Floats]:
         norms = _norms_at(block, position)
         found = {"norm": norms}
+        if list(stats) == ["norm"]:
+            return found
         if "rms" in stats:
             found["rms"] = np.where(norms == ABSENT, ABSENT, norms / np.sqrt(self.sizes))
         of_weights = WEIGHT_STATS if UPDATE_RATIO in stats else set(stats) & set(WEIGHT_STATS)
