@@ -25,7 +25,7 @@ def in_order(findings: Iterable[Finding]) -> list[Finding]:
     def family(root: int) -> Iterator[Finding]:
         """A finding and all that followed from it. It is as grave as the gravest of those."""
         effects = [
-            replace(effect, follows=effect.follows or distinct[root].kind)
+            effect if effect.follows else _following(effect, distinct[root])
             for index, cause in enumerate(causes)
             if cause == root
             for effect in family(index)
@@ -35,6 +35,11 @@ def in_order(findings: Iterable[Finding]) -> list[Finding]:
 
     families = [list(family(index)) for index, cause in enumerate(causes) if cause is None]
     return sorted((finding for members in families for finding in members), key=_rank)
+
+
+def _following(effect: Finding, cause: Finding) -> Finding:
+    advice = f"Cure the {cause.kind} finding first: this probably follows from it. {effect.advice}"
+    return replace(effect, follows=cause.kind, advice=advice)
 
 
 def _rank(finding: Finding) -> int:

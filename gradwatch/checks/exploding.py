@@ -7,15 +7,20 @@ import pandas as pd
 
 from gradwatch.checks.clipping import suggested_clip
 from gradwatch.checks.finding import Finding
-from gradwatch.checks.profile import largest, layers, sizes_at
-from gradwatch.checks.progress import LEARNED, Progress
+from gradwatch.checks.layers import layers
+from gradwatch.checks.profile import largest, sizes_at
+from gradwatch.checks.progress import LEARNED, RECOVERED, Progress
 from gradwatch.checks.timeline import Curve, Timeline
 from gradwatch.checks.wording import layer_of, times
 from gradwatch.events.block import Floats
 
-# How many times its earlier level the norm must reach: if the loss got worse, and whatever it did.
-GROWTH_WITH_HARM = 30.0
-GROWTH = 1000.0
+# A norm has run away if it reaches this size, and this many times its usual level while the loss
+# is that many times its first. A healthy GAN's norm and loss both climb, but not so far.
+MIN_PEAK = 50.0
+GROWTH_WITH_HARM, LOSS_GROWTH = 30.0, 10.0
+# The growth that suffices without that, and the growth that does even though the loss fell.
+GROWTH = 100.0
+GROWTH_WHILE_LEARNING = 1000.0
 # A norm is huge above this, if it is also that many times the output layer's, or the loss. Large
 # targets make all of these large together, and do no harm.
 HUGE = 1e3
@@ -69,13 +74,12 @@ def _huge(timeline: Timeline, curve: Curve, progress: Progress) -> Finding | Non
 def _runaway(timeline: Timeline, curve: Curve, progress: Progress) -> Finding | None:
     steps, norms, tag = curve
     levels = _levels(norms)
-    floors = np.minimum.accumulate(levels)
-    peak = int(np.argmax(np.log(levels) - np.log(floors)))
+    rises = np.log(levels) - np.log(np.minimum.accumulate(levels))
+    peak = int(np.argmax(np.where(levels >= MIN_PEAK, rises, 0)))
     valley = int(np.argmin(levels[: peak + 1]))
     # A converged model's norm swings widely at a low level, so what counts is the usual level.
     usual = float(max(np.median(norms[: valley + 1]), levels[valley]))
-    growth = levels[peak] / usual
-    if growth < GROWTH_WITH_HARM or not _does_harm(levels, peak, int(steps[peak]), usual, progress):
+    if not _is_alarming(levels[peak], usual, levels[0], int(steps[peak]), progress):
         return None
     # It began when it left its usual level for good.
     onset = min(peak, int(np.flatnonzero(levels[: peak + 1] <= 2 * usual)[-1]) + 1)
@@ -85,7 +89,7 @@ def _runaway(timeline: Timeline, curve: Curve, progress: Progress) -> Finding | 
     clip = suggested_clip(norms[:onset])
     return timeline.finding(
         "exploding",
-        "info" if len(calm) and progress.fell(2 * LEARNED) else "warning",
+        "info" if len(calm) and progress.fell(RECOVERED) else "warning",
         variables,
         step,
         f"From {timeline.moment(step)}, the global norm grew from {usual:.2g} to "
@@ -116,15 +120,15 @@ def _levels(norms: Floats) -> Floats:
     return levels
 
 
-def _does_harm(levels: Floats, peak: int, step: int, usual: float, progress: Progress) -> bool:
-    """The norm also grows when a model leaves a plateau, but the loss then falls."""
+def _is_alarming(peak: float, usual: float, first: float, step: int, progress: Progress) -> bool:
+    """The norm also grows as a model leaves a plateau, or reaches for large targets."""
+    if peak < max(MIN_PEAK, GROWTH_WITH_HARM * usual):
+        return False
     loss = max(progress.before(step + 1, 1), progress.before(step + 1))
-    if progress.known and loss > progress.start + abs(progress.start):
+    if loss > LOSS_GROWTH * abs(progress.start):
         return True
-    if progress.known and not progress.fell(LEARNED):
-        return bool(levels[-1] > GROWTH_WITH_HARM * max(usual, levels[0], 1.0))
-    growth = GROWTH if progress.known else GROWTH / 10
-    return bool(levels[peak] > growth * max(usual, levels[0]) and levels[peak] > GROWTH_WITH_HARM)
+    growth = GROWTH_WHILE_LEARNING if progress.fell(LEARNED) else GROWTH
+    return peak > growth * max(usual, first) and not peak < loss
 
 
 def _mostly(variables: list[str]) -> str:

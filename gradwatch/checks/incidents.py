@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gradwatch.checks.layers import output_first
 from gradwatch.checks.timeline import Timeline, spans, timelines
 from gradwatch.checks.wording import layer_of
 from gradwatch.events.block import Records
@@ -35,7 +36,7 @@ class Incident:
     phase: int
     superseded: bool
     # Those that failed where the failure was first seen. The backward pass carries a NaN towards
-    # the input, so the one nearest the output is most to blame, and comes first.
+    # the input, so the layer nearest the output is most to blame, and comes first.
     variables: tuple[str, ...]
     # The first layer on their output side with a finite gradient, or else on their input side.
     nearest_clean: str | None
@@ -127,7 +128,7 @@ def _trace(timeline: Timeline, failed: Records, rows: slice, next_row: int | Non
         attempt=phase.attempt,
         phase=phase.phase,
         superseded=bool(first["superseded"]),
-        variables=tuple(timeline.names[column] for column in np.flatnonzero(bad[origin])[::-1]),
+        variables=tuple(output_first(itertools.compress(timeline.names, bad[origin]))),
         nearest_clean=_nearest_clean(timeline.names, bad[origin], measured[origin]),
         tap=taps[0] if taps else RAW,
         made_by=origin - 1 if origin else None,

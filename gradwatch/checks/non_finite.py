@@ -122,7 +122,6 @@ def _aftermath(first: Incident, last: Incident, count: int) -> Iterator[str]:
 
 def _advice(timeline: Timeline, incident: Incident) -> Iterator[str]:
     chain = timeline.phase.chain
-    batch = "that step's batch" if incident.batch is None else f"batch {incident.batch}"
     if incident.made_by is not None:
         yield (
             f"The raw gradient was finite: look in {chain[incident.made_by].processor} for a "
@@ -137,8 +136,8 @@ def _advice(timeline: Timeline, incident: Incident) -> Iterator[str]:
         yield "With a float16 loss scaler this is routine. Without one, look at those batches."
     else:
         yield (
-            f"Look in {batch} for NaN, Inf or labels out of range, and in the model and the loss "
-            "for log(0), exp of a large number or a division by 0."
+            "Look in that step's batch for NaN, Inf or labels out of range, and in the model and "
+            "the loss for log(0), exp of a large number or a division by 0."
         )
     if incident.harmed_non_trainable:
         yield "Inference uses the damaged weights: restore them from an earlier checkpoint."

@@ -1,12 +1,10 @@
 """Each variable's gradient over a phase, from one pass in bounded memory."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from gradwatch.checks.timeline import Timeline
-from gradwatch.checks.wording import layer_of
 from gradwatch.events.block import Floats, Records
 from gradwatch.runs.streaming import Chunk
 
@@ -81,14 +79,6 @@ def _follow_zeros(chunk: Chunk, streak: Records, since: Records) -> Records | in
     since[columns] = np.minimum(since[columns], first)
     counts: Records = zero.sum(axis=0)
     return counts
-
-
-def layers(names: Iterable[str]) -> dict[str, list[int]]:
-    """The columns of each layer, from the input side to the output side."""
-    found: dict[str, list[int]] = {}
-    for column, name in enumerate(names):
-        found.setdefault(layer_of(name), []).append(column)
-    return found
 
 
 def medians(grid: Floats) -> Floats:

@@ -10,7 +10,7 @@ from gradwatch.checks.timeline import Timeline
 from gradwatch.events.block import Floats, Records
 
 # The shares of its first value that the loss must shed to count as having moved, and so on.
-MOVED, LEARNED, CONVERGED = 0.05, 0.25, 0.9
+MOVED, LEARNED, RECOVERED, CONVERGED = 0.05, 0.25, 0.5, 0.9
 # One batch's loss is noisy, so a level is the median of at least this many.
 _FEW = 5
 

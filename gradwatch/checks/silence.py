@@ -7,30 +7,32 @@ import numpy as np
 
 from gradwatch.chain.problems import listing
 from gradwatch.checks.finding import Finding
-from gradwatch.checks.profile import Profile, layers
-from gradwatch.checks.progress import CONVERGED, Progress
-from gradwatch.checks.timeline import MIN_STEPS, Timeline
-from gradwatch.checks.wording import counted, gradient_of, is_bias
+from gradwatch.checks.layers import is_bias, layers, output_first
+from gradwatch.checks.profile import Profile
+from gradwatch.checks.progress import Progress
+from gradwatch.checks.timeline import MIN_POINTS, MIN_STEPS, Timeline
+from gradwatch.checks.wording import counted, gradient_of
 from gradwatch.events.block import Records
 
 # An expert or a dropped branch rests now and then. Its zeros must be this unlikely to be a rest.
 CHANCE_OF_A_REST = 1e-6
+# A loss under this share of its first value leaves nothing to learn.
+FITTED = 1e-4
 
 
 def dead(timeline: Timeline, profile: Profile, progress: Progress) -> Iterator[Finding]:
     silent = _stays_zero(timeline, profile)
     if not silent.any():
         return
-    columns = np.flatnonzero(silent)[::-1]
-    variables = [timeline.names[column] for column in columns]
+    variables = output_first(itertools.compress(timeline.names, silent))
     step = int(profile.zero_since[silent].min())
     message = (
         f"From {timeline.moment(step)} on, {gradient_of(variables)} is exactly zero "
         f"({len(variables)} of {counted(len(timeline.names), 'variable')})."
     )
     whole = [name for name, own in layers(timeline.names).items() if silent[own].all()]
-    only_biases = all(is_bias(timeline.phase.variables[column]) for column in columns)
-    fitted = progress.run_fell(CONVERGED) and abs(progress.end) < 1e-6 * abs(progress.origin)
+    only_biases = all(map(is_bias, itertools.compress(timeline.phase.variables, silent)))
+    fitted = abs(progress.end) < FITTED * abs(progress.origin)
     if fitted:
         advice = "The loss is 0 too: the model fits its data, and training can stop."
     elif only_biases:
@@ -68,7 +70,7 @@ def _stays_zero(timeline: Timeline, profile: Profile) -> Records:
     # Behind a layer that starts at zero, gradients are zero until updates have moved it.
     updates = timeline.steps[~timeline.had_outcome("accumulated")]
     lasted = len(updates) - np.searchsorted(updates, profile.zero_since)
-    needed = MIN_STEPS if timeline.outline.ours or not timeline.is_long_enough else 3
+    needed = MIN_STEPS if timeline.outline.ours or not timeline.is_long_enough else MIN_POINTS
     rest_share = (profile.zero_steps - streak) / np.maximum(1, profile.finite_steps - streak)
     silent: Records = (np.minimum(streak, lasted) >= needed) & (
         rest_share**streak < CHANCE_OF_A_REST
@@ -81,7 +83,7 @@ def no_gradient(timeline: Timeline, profile: Profile) -> Iterator[Finding]:
     if not timeline.outline.ours or not profile.ever_measured.any():
         return
     dropped = {n for stage in timeline.phase.chain for rule in stage.rules for n in rule.dropped}
-    missing = list(itertools.compress(timeline.names, ~profile.ever_measured))[::-1]
+    missing = output_first(itertools.compress(timeline.names, ~profile.ever_measured))
     if variables := [name for name in missing if name not in dropped]:
         yield timeline.finding(
             "no_gradient",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,8 @@ from gradwatch.checks.wording import counted, layer_of, times
 WINDOW = 128
 JUMP = 8.0
 DEVIATIONS = 6.0
+# The first updates often overshoot a little.
+EARLY_JUMP = 30.0
 # With no sign of harm, it must also be this many times every ordinary norm so far.
 RECORD = 3.0
 # A jump that no batch of ordinary data explains, not even a last one with a single example.
@@ -27,8 +30,9 @@ LOSS_RISE = 2.0
 SETBACK = 0.1
 # Only the largest are looked into.
 _MAX_JUDGED = 200
-# The 90th percentile of a normal distribution, in deviations.
-_NINETIETH = 1.2816
+# The deviation is read off this quantile, which a bad batch in every epoch leaves alone.
+_UPPER = 0.8
+_UPPER_DEVIATIONS = NormalDist().inv_cdf(_UPPER)
 
 
 @dataclass(frozen=True)
@@ -59,9 +63,11 @@ def _find(curve: Curve) -> Iterator[_Spike]:
     steps, norms, _ = curve
     logs = np.log(norms)
     earlier = pd.Series(logs).shift().rolling(WINDOW, min_periods=MIN_STEPS)
-    middle = earlier.median().to_numpy()
-    deviation = (earlier.quantile(0.9).to_numpy() - middle) / _NINETIETH
+    # The first points have too few before them, and borrow the first baseline there is.
+    middle = earlier.median().bfill().to_numpy()
+    deviation = (earlier.quantile(_UPPER).bfill().to_numpy() - middle) / _UPPER_DEVIATIONS
     high = logs - middle > np.maximum(np.log(JUMP), DEVIATIONS * deviation)
+    high[:MIN_STEPS] &= (logs - np.maximum(middle, logs[:1]))[:MIN_STEPS] > np.log(EARLY_JUMP)
     record = np.maximum.accumulate(np.where(high, 0, norms))
     for rows in spans(high):
         peak, usual = rows.start + int(np.argmax(norms[rows])), np.exp(middle[rows.start])
@@ -137,6 +143,11 @@ def _report(
         advice = "The clip held it. Look in that step's batch for outliers or wrong labels."
     elif not serious and _ends_epoch(timeline, lead.peak_step):
         advice = "That is an epoch's last batch. If it is a small one, drop the remainder."
+    elif lead.last_step > lead.first_step and _set_back(lead, progress):
+        advice = (
+            "It built up over several steps, as instability does. Lower the learning rate, or try "
+            f"GlobalNormClip({clip:g})."
+        )
     else:
         advice = (
             "Look in that step's batch for outliers, unscaled inputs or wrong labels. "

@@ -20,6 +20,8 @@ from gradwatch.runs.streaming import Chunk, stream
 
 # Fewer steps than this cannot tell a lasting state from the start of training.
 MIN_STEPS = 10
+# Other tools log now and then, so this many points may stand for those steps.
+MIN_POINTS = 3
 
 
 class Curve(NamedTuple):
@@ -60,8 +62,7 @@ class Timeline:
 
     @property
     def is_long_enough(self) -> bool:
-        """Other tools log now and then, so a few points may stand for many steps."""
-        return len(self.steps) >= 3 and self.steps[-1] - self.steps[0] + 1 >= MIN_STEPS
+        return len(self.steps) >= MIN_POINTS and self.steps[-1] - self.steps[0] + 1 >= MIN_STEPS
 
     def before(self, step: int) -> "Timeline":
         phase = replace(self.phase, last_step=min(self.phase.last_step, step - 1))

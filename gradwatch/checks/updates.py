@@ -6,16 +6,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradwatch.checks.finding import Evidence, Finding
+from gradwatch.checks.layers import is_bias
 from gradwatch.checks.profile import Windows, medians
-from gradwatch.checks.progress import CONVERGED, LEARNED, MOVED, Progress
+from gradwatch.checks.progress import CONVERGED, LEARNED, MOVED, RECOVERED, Progress
 from gradwatch.checks.timeline import Timeline
-from gradwatch.checks.wording import is_bias, times
+from gradwatch.checks.wording import times
 from gradwatch.events.block import Floats, Records
 from gradwatch.runs.outline import UPDATE_RATIO
 
 # Each is an update's norm as a share of its weight's.
 USUAL = 1e-3
 TOO_SMALL = 2e-5
+# Down to this, it may be the fine-tuning of a trained model.
+GENTLE = 5e-7
 # For one variable on most steps, and for most variables on one step.
 TOO_LARGE = 0.1
 TOO_LARGE_AT_ONCE = 0.3
@@ -26,11 +29,7 @@ _AFTERMATH_STEPS = 20
 
 @dataclass(frozen=True)
 class Updates:
-    """The update ratios of the steps that were applied.
-
-    Biases, and other weights that start at zero, are at first no larger than their updates. They
-    are left out.
-    """
+    """The update ratios of the steps that were applied. Biases are left out: they start at 0."""
 
     steps: Records  # the first one measured in each window
     ratios: Floats  # [windows, variables]
@@ -48,25 +47,25 @@ class Updates:
         ratios = windows.means()
         ratios[:, [is_bias(variable) for variable in timeline.phase.variables]] = np.nan
         measured = ~np.isnan(ratios).all(axis=1)
-        ratios = ratios[measured]
-        ratios[:, np.isnan(ratios[:1]).any(axis=0)] = np.nan
-        return cls(firsts[measured], ratios)
+        return cls(firsts[measured], ratios[measured])
 
     def typical(self, column: int) -> float:
         return float(medians(self.ratios[:, [column]])[0])
 
 
 def too_large(timeline: Timeline, updates: Updates, progress: Progress) -> Iterator[Finding]:
-    overall, typical = medians(updates.ratios.T), medians(updates.ratios)
+    # Weights that start at zero have no first ratio, and stay as small as their updates a while.
+    grid = np.where(np.isnan(updates.ratios[:1]), np.nan, updates.ratios)
+    overall, typical = medians(grid.T), medians(grid)
     violent = [
         window
         for window in np.flatnonzero(overall > TOO_LARGE_AT_ONCE)
         if _threw_off(progress, int(updates.steps[window]))
     ]
     if violent:
-        window, ratios, limit = violent[0], updates.ratios[violent[0]], TOO_LARGE_AT_ONCE
+        window, ratios, limit = violent[0], grid[violent[0]], TOO_LARGE_AT_ONCE
     elif timeline.is_long_enough and len(overall) > 1 and (typical > TOO_LARGE).any():
-        window = np.argmax(updates.ratios[:, np.nanargmax(typical)] > TOO_LARGE)
+        window = np.argmax(grid[:, np.nanargmax(typical)] > TOO_LARGE)
         ratios, limit = typical, TOO_LARGE
     else:
         return
@@ -76,10 +75,11 @@ def too_large(timeline: Timeline, updates: Updates, progress: Progress) -> Itera
     if len(columns) < np.count_nonzero(~np.isnan(ratios)) / 2:
         advice = f"Slow those variables with ScaleUpdate, by a factor near {USUAL / worst:.0e}."
     else:
-        advice = f"Lower the learning rate{_to_try(rate, TOO_LARGE / 10 / worst)}, or warm it up."
+        factor = 0.1 if worst < 1 else 0.01
+        advice = f"Lower the learning rate{_to_try(rate, factor)}, or warm it up."
     yield timeline.finding(
         "update_ratio",
-        "info" if progress.fell(2 * LEARNED) else "warning",
+        "info" if progress.fell(RECOVERED) else "warning",
         [timeline.names[column] for column in columns],
         step,
         f"Updates are too large: {'at' if violent else 'from'} {timeline.moment(step)}, one moves "
@@ -102,7 +102,7 @@ def too_small(timeline: Timeline, updates: Updates, progress: Progress) -> Itera
     """Even the fastest variable at its fastest: warm-up, decay and convergence all pass."""
     fastest = float(np.fmax.reduce(updates.ratios, axis=None, initial=np.nan))
     rates = timeline.column("learning_rate")
-    warming_up = rates[-1] > 1.2 * rates[len(rates) // 2]
+    warming_up = rates[-1] > rates[len(rates) // 2]
     if warming_up or progress.fell(MOVED) or not (fastest < TOO_SMALL and timeline.is_long_enough):
         return
     typical, rate = medians(updates.ratios), float(np.fmax.reduce(rates))
@@ -111,9 +111,9 @@ def too_small(timeline: Timeline, updates: Updates, progress: Progress) -> Itera
         advice = f"Raise the learning rate{_to_try(rate, USUAL / fastest)}."
     else:
         advice = "Check that the learning rate is not 0, and that the weights are not float16."
-    # Gentle fine-tuning of a trained model looks the same, down to about a hundredth of this.
-    gentle = fastest > TOO_SMALL / 100 and (progress.run_fell(LEARNED) or not progress.known)
-    harmless = progress.run_fell(CONVERGED) or (gentle and (progress.known or fastest > 1e-6))
+    harmless = progress.run_fell(CONVERGED) or (
+        fastest > GENTLE and (progress.run_fell(LEARNED) or not progress.known)
+    )
     yield timeline.finding(
         "update_ratio",
         "info" if harmless else "warning",
@@ -132,7 +132,7 @@ def _rate(timeline: Timeline, step: int) -> float:
 
 
 def _to_try(rate: float, factor: float) -> str:
-    return f" from {rate:.2g} to about {rate * factor:.0e}" if rate > 0 else ""
+    return f" from {rate:.2g} to about {rate * factor:.1g}" if rate > 0 else ""
 
 
 def _evidence(ratio: float, rate: float, progress: Progress) -> Evidence:

@@ -6,17 +6,20 @@ from collections.abc import Iterator
 import numpy as np
 
 from gradwatch.checks.finding import Finding
-from gradwatch.checks.profile import Profile, layers, medians
+from gradwatch.checks.layers import is_bias, layers
+from gradwatch.checks.profile import Profile, medians
 from gradwatch.checks.progress import CONVERGED, LEARNED, MOVED, Progress
-from gradwatch.checks.timeline import Timeline
-from gradwatch.checks.updates import TOO_SMALL, Updates
-from gradwatch.checks.wording import counted, is_bias, times
+from gradwatch.checks.timeline import MIN_POINTS, MIN_STEPS, Timeline
+from gradwatch.checks.updates import USUAL, Updates
+from gradwatch.checks.wording import counted, times
 from gradwatch.events.block import Floats, Records
 
 # A layer is starved when its gradient is under this share of the strongest layer's, and is small
 # in itself: beside a layer that explodes, any other looks starved.
 STARVED_SHARE = 1e-3
 STARVED_SIZE = 1e-2
+# Shares of the phase.
+MOSTLY, FOR_A_WHILE = 0.5, 0.2
 # Starved layers that are not next to the input count only if there are this many.
 MIN_INNER_LAYERS = 3
 # The whole gradient has vanished under this size, unless the loss is about as small.
@@ -47,17 +50,20 @@ def _starved(
     with np.errstate(invalid="ignore"):
         shares = sizes / np.fmax.reduce(sizes, axis=1, keepdims=True)
     weak = (shares < STARVED_SHARE) & (sizes < STARVED_SIZE)
-    chosen = _suspects(weak, shares, progress)
+    time_weak = weak.sum(axis=0) / np.maximum(1, (~np.isnan(shares)).sum(axis=0))
+    chosen = _suspects(time_weak, np.isnan(shares).all(axis=0), timeline, progress)
     if not len(chosen):
         return None
-    typical = medians(shares)
+    while_weak = weak[:, chosen].any(axis=1)
+    typical = medians(shares[while_weak])
     chosen = chosen[np.argsort(typical[chosen], kind="stable")]
     names, worst = list(columns), chosen[0]
     if _is_waking(profile, columns[names[worst]], shares[:, worst]):
         return None
     own = [c for layer in chosen for c in _weights_first(timeline, columns[names[layer]])]
     strongest = names[int(np.nanargmax(typical))]
-    rescued = progress.run_fell(LEARNED) and updates.typical(own[0]) > 10 * TOO_SMALL
+    moving = time_weak[worst] <= MOSTLY or updates.typical(own[0]) > USUAL / 10
+    rescued = moving and progress.run_fell(LEARNED)
     advice = (
         f"The signal fades between {strongest!r} and {names[worst]!r}. Replace sigmoid or tanh "
         "there with ReLU or GELU, use He or Glorot initialisers, or add normalisation or skip "
@@ -70,10 +76,10 @@ def _starved(
         profile.first_steps[np.argmax(weak[:, worst])],
         f"The gradient of {names[worst]!r} is {times(1 / typical[worst])} smaller than that of "
         f"{strongest!r}, with {counted(len(chosen), 'layer')} starved in all.{progress.sentence()}",
-        "The optimizer makes up for it so far. " * rescued + advice,
+        "The model learns all the same. " * rescued + advice,
         {
             "share_of_strongest": typical[worst],
-            timeline.size_stat: medians(sizes)[worst],
+            timeline.size_stat: medians(sizes[while_weak])[worst],
             "strongest_layer": strongest,
             "starved_layers": len(chosen),
             **progress.evidence(),
@@ -82,14 +88,16 @@ def _starved(
     )
 
 
-def _suspects(weak: Records, shares: Floats, progress: Progress) -> Records:
-    """The layers that are starved on most steps, if they lie where a fading signal leaves them.
+def _suspects(
+    time_weak: Floats, unseen: Records, timeline: Timeline, progress: Progress
+) -> Records:
+    """The layers that are starved for long, if they lie where a fading signal leaves them.
 
     That is next to the input. One weak branch among strong layers is a gate or an adapter.
     """
-    seen = (~np.isnan(shares)).sum(axis=0)
-    starved = weak.sum(axis=0) > seen / 2
-    from_input = np.logical_and.accumulate(starved | (seen == 0)) & starved
+    steps_weak = time_weak * (timeline.steps[-1] - timeline.steps[0])
+    starved = (time_weak > MOSTLY) | ((time_weak > FOR_A_WHILE) & (steps_weak > 3 * MIN_STEPS))
+    from_input = np.logical_and.accumulate(starved | unseen) & starved
     if from_input.any() or (starved.sum() >= MIN_INNER_LAYERS and not progress.run_fell(MOVED)):
         return np.flatnonzero(starved)
     return np.empty(0, np.intp)
@@ -113,7 +121,10 @@ def _vanished(timeline: Timeline, profile: Profile, progress: Progress) -> Findi
     for steps, norms, tag in timeline.curves:
         tiny = norms < VANISHED_SIZE
         # With no loss, only a gradient that was never larger is surely not that of convergence.
-        if len(norms) < 3 or not (tiny[len(tiny) // 2 :] if progress.known else tiny).all():
+        if (
+            len(norms) < MIN_POINTS
+            or not (tiny[len(tiny) // 2 :] if progress.known else tiny).all()
+        ):
             continue
         level = float(np.median(norms[tiny]))
         if progress.fell(LEARNED) or (progress.origin != progress.start and progress.end < level):

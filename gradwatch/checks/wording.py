@@ -1,9 +1,6 @@
 """Phrases that several findings share."""
 
-import re
-
 from gradwatch.chain.problems import listing
-from gradwatch.runs.outline import Variable
 
 
 def layer_of(variable: str) -> str:
@@ -31,9 +28,3 @@ def times(factor: float) -> str:
 def gradient_of(variables: list[str]) -> str:
     """The subject of a sentence, which is singular however many variables there are."""
     return f"the gradient of {listing(variables)}" if variables else "the gradient"
-
-
-def is_bias(variable: Variable) -> bool:
-    """An additive vector. Other tools' logs give no shapes, so this goes by the name as well."""
-    named = re.search(r"(^|[/._])(b|bias(es)?|beta|offset)(_\w+)?(#\d+)?$", variable.name)
-    return bool(named) and len(variable.shape or ()) <= 2

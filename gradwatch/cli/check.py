@@ -112,8 +112,7 @@ def _print(result: _Checked) -> None:
     nothing = "no steps to check" if result.is_empty else "no findings"
     line(0, (result.name, "bold"), (f": {', '.join(tally) or nothing}", ""))
     for finding in result.findings:
-        cause = f", following from {finding.follows}" if finding.follows else ""
-        line(2, (finding.severity, _STYLES[finding.severity]), (f" {finding.kind}{cause}", "bold"))
+        line(2, (finding.severity, _STYLES[finding.severity]), (f" {finding.kind}", "bold"))
         line(4, (finding.message, ""))
         line(4, (finding.advice, "italic"))
     for notice in result.notices:

@@ -29,7 +29,7 @@ def test_the_source_is_named_although_a_clip_spreads_it(tmp_path):
 
     [finding] = gw.diagnose(run)
     assert (finding.kind, finding.severity, finding.tap) == ("non_finite", "error", "raw")
-    assert finding.variables == ["dense_1/kernel", "dense_0/bias", "dense_0/kernel"]
+    assert finding.variables == ["dense_1/kernel", "dense_0/kernel", "dense_0/bias"]
     assert (finding.step, finding.epoch, finding.batch) == (60, 2, 10)
     assert "epoch 2, batch 10" in finding.message
 

@@ -114,7 +114,7 @@ def test_dead_layers_are_listed_from_the_output_side(recorded):
     norms[123:, :4] = 0
     [finding] = recorded(norms, loss=flat(300), block_steps=7)
     assert (finding.kind, finding.severity, finding.step) == ("dead", "warning", 123)
-    assert finding.variables == ["dense_1/bias", "dense_1/kernel", "dense_0/bias", "dense_0/kernel"]
+    assert finding.variables == ["dense_1/kernel", "dense_1/bias", "dense_0/kernel", "dense_0/bias"]
     assert "'dense_1'" in finding.advice
 
 

@@ -1,0 +1,1 @@
+"""Really trained runs, faulty and healthy, that score the checks: `python -m suite`."""
