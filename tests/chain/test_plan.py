@@ -1,0 +1,112 @@
+import math
+import re
+
+import pytest
+
+import gradwatch as gw
+from gradwatch.chain.differences import chain_differences
+from gradwatch.chain.plan import make_plan
+
+NAMES = ["backbone/conv1/kernel", "backbone/conv1/bias", "head/kernel", "head/bias"]
+
+
+def rows(chain):
+    return gw.explain(chain, NAMES)[["stage", "pattern", "variable", "status"]].values.tolist()
+
+
+def test_the_first_row_that_matches_wins_and_zero_drops():
+    scale = gw.ScaleGradient([("backbone/.*", 0), (".*/bias", 2)])
+    assert rows([scale, gw.GlobalNormClip(1)]) == [
+        [0, "backbone/.*", "backbone/conv1/kernel", "dropped"],
+        [0, "backbone/.*", "backbone/conv1/bias", "dropped"],
+        [0, ".*/bias", "head/bias", "hit"],
+        [0, ".*/bias", "backbone/conv1/bias", "shadowed"],
+        [1, ".*", "head/kernel", "hit"],
+        [1, ".*", "head/bias", "hit"],
+    ]
+
+
+def test_a_filter_drops_what_it_does_not_match():
+    table = gw.explain([gw.FilterGradientVariables("head/.*")], NAMES)
+    assert dict(zip(table.variable, table.status, strict=True)) == dict(
+        zip(NAMES, ["dropped", "dropped", "hit", "hit"], strict=True)
+    )
+
+
+@pytest.mark.parametrize(
+    "table", [("head/bias", 2), ["head/bias", 2], [("head/bias", 2)], {"head/bias": 2}]
+)
+def test_a_table_of_multipliers_has_several_forms(table):
+    explained = gw.explain([gw.ScaleGradient(table)], NAMES)
+    assert explained[["variable", "mean_factor"]].values.tolist() == [["head/bias", 2]]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "fix"),
+    [
+        (".*/W", "'.*/kernel'"),
+        ("head/b", "'head/bias'"),
+        ("conv1/kernel", "'.*/conv1/kernel'"),
+        ("backbone", "'backbone/.*'"),
+        ("head|conv1", "'(head|conv1)/.*'"),
+        ("head/kernel:0", "'head/kernel'"),
+        ("model/head/kernel", "'head/kernel'"),
+        ("backbone/*/bias", "'backbone/.*/bias'"),
+        ("HEAD/.*", "'(?i)HEAD/.*'"),
+        ("haed/bais", "nearest names are 'head/bias'"),
+    ],
+)
+def test_a_dead_pattern_gets_the_likely_fix(pattern, fix):
+    with pytest.warns(gw.GradWatchWarning, match=re.escape(fix)) as caught:
+        assert rows([gw.NormClip(1, pattern)]) == [[0, pattern, None, "unmatched"]]
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_a_shadowed_row_and_a_dead_norm_over_warn():
+    with pytest.warns(gw.GradWatchWarning, match="an earlier row took"):
+        rows([gw.ScaleGradient({".*": 2, "head/.*": 3})])
+    with pytest.warns(gw.GradWatchWarning, match="'tail' matches none"):
+        assert rows([gw.GlobalNormClip(1, norm_over="tail")])[-1] == [0, "tail", None, "unmatched"]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: gw.NormClip(1, "conv("), "not a valid regular expression"),
+        (lambda: gw.NormClip(1, "*/bias"), r"not shell globs: try '\.\*/bias'"),
+        (lambda: gw.GlobalNormClip(-1), "must be positive, but got -1"),
+        (lambda: gw.GlobalNormClip(math.nan), "must be a finite number"),
+        (lambda: gw.GlobalNormClip("5"), "must be a number"),
+        (lambda: gw.ValueClip(1, -1), "swap them"),
+        (lambda: gw.WeightDecay(-1), "must not be negative"),
+        (lambda: gw.ScaleGradient("head/.*"), r"takes a \(regex, factor\) pair"),
+        (lambda: gw.ScaleGradient((2, "head/.*")), "needs a pattern"),
+        (lambda: gw.CheckGradient("ignore"), "'raise' or 'skip'"),
+        (lambda: gw.SummaryGradient(name="raw"), "always recorded"),
+        (lambda: gw.SummaryGradient(every=0), "at least 1"),
+        (lambda: gw.MapGradient(None), "must be a function"),
+        (lambda: gw.explain([gw.CheckGradient], NAMES), r"write CheckGradient\(\.\.\.\)"),
+        (lambda: gw.explain([abs], NAMES), "Wrap a function in MapGradient"),
+        (lambda: gw.explain([], "head/bias"), "a list of names"),
+    ],
+)
+def test_bad_arguments_give_the_cause_and_the_fix(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()
+
+
+def test_taps_are_numbered():
+    chain = [gw.SummaryGradient(), gw.SummaryGradient(name="mine"), gw.SummaryGradient()]
+    assert [stage.tap for stage in make_plan(chain, NAMES)] == ["summary", "mine", "summary_2"]
+
+
+def test_differences_are_of_settings_and_not_of_the_variables_hit():
+    before = make_plan([gw.CheckGradient(), gw.GlobalNormClip(5)], NAMES)
+    assert (
+        chain_differences(before, make_plan([gw.CheckGradient(), gw.GlobalNormClip(5)], ["x"]))
+        == []
+    )
+    after = make_plan([gw.CheckGradient(), gw.GlobalNormClip(1)], NAMES)
+    assert chain_differences(before, after) == [
+        "GlobalNormClip(global_norm=5.0) became GlobalNormClip(global_norm=1.0)"
+    ]
