@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, types_pb2
 
 from gradwatch.events.block import Records
-from gradwatch.events.scanning import Batch
+from gradwatch.events.scanning import OVERHEAD, Batch
 from gradwatch.events.summaries import SCALAR, scalar_of
 
 # Fewer records than this do not repay learning their layout.
@@ -70,8 +70,7 @@ class _Layout:
 
 def read_lookalikes(batch: Batch, tag_ids: Mapping[bytes, int]) -> tuple[list[Records], list[int]]:
     """The SCALAR points of the records that look alike, and the indices of the other records."""
-    offsets = np.array(batch.offsets)
-    lengths = np.fromiter(map(len, batch.payloads), np.int64, len(offsets))
+    offsets, lengths = batch.bounds[:-1], np.diff(batch.bounds) - OVERHEAD
     unread = np.ones(len(offsets), bool)
     points = []
     order = np.argsort(lengths, kind="stable")

@@ -90,7 +90,7 @@ class EventReader:
         scalars: list[tuple[Any, ...]] = []
         histograms: list[tuple[Any, ...]] = []
         for index in others:
-            offset, payload = batch.offsets[index], batch.payloads[index]
+            offset, payload = int(batch.bounds[index]), batch.payloads[index]
             try:
                 self._take_record(offset, payload, scalars, histograms)
             except MalformedError as error:
@@ -102,7 +102,7 @@ class EventReader:
             self._histograms.append(np.array(histograms, HISTOGRAM))
         if not self._offset:
             self._started = _wall_time(batch.payloads[0])
-        self._offset = batch.offsets[-1] + len(batch.payloads[-1]) + OVERHEAD
+        self._offset = int(batch.bounds[-1])
 
     def _take_record(
         self,

@@ -18,13 +18,16 @@ Read = Callable[[int, int], bytes]
 
 OVERHEAD = HEAD.size + TAIL.size
 _WINDOW = 4 << 20
+# Few enough to stay in the processor's cache while they are parsed.
+_BATCH_RECORDS = 1 << 14
 _SEARCH_WINDOW = 16 << 10
 
 
 class Batch(NamedTuple):
     """Intact records that follow one another."""
 
-    offsets: list[int]
+    # Where each starts, and then where the last one ends.
+    bounds: Records
     payloads: list[bytes]
 
 
@@ -41,7 +44,7 @@ def scan(read: Read, start: int, end: int) -> Iterator[Batch | Gap]:
         batch = scanner.batch_at(start)
         if batch.payloads:
             yield batch
-            start = batch.offsets[-1] + len(batch.payloads[-1]) + OVERHEAD
+            start = int(batch.bounds[-1])
         else:
             cause = scanner.fault_at(start) or "the file changed while it was read"
             resume = scanner.next_record(start + 1)
@@ -67,7 +70,7 @@ class _Scanner:
         self._end = end
         self._window = b""
         self._window_start = 0
-        self._stride = _WINDOW
+        self._stride = _BATCH_RECORDS
         # A file full of false starts, each claiming to be long, would take quadratic time.
         self._patience = 16 * (end - start) + _WINDOW
 
@@ -75,18 +78,18 @@ class _Scanner:
         """The records from `offset` up to the first fault, or to the end of the window."""
         length = _length(self._bytes(offset, HEAD.size))
         if length is None or length > min(MAX_RECORD_BYTES, self._end - offset - OVERHEAD):
-            return Batch([], [])
+            return Batch(np.array([offset]), [])
         self._cover(offset, length + OVERHEAD)
         data, head, tail = self._window, HEAD.size, TAIL.size
         bounds = _bounds(data, offset - self._window_start, self._stride)
         payloads = [data[start + head : stop - tail] for start, stop in itertools.pairwise(bounds)]
-        edges = np.array(bounds)
+        edges = np.fromiter(bounds, np.int64, len(bounds))
         crcs = np.fromiter(map(google_crc32c.value, payloads), np.uint32, len(payloads))
         failed = np.flatnonzero(_masked(crcs) != _words(data)[edges[1:] - tail])
         intact = int(failed[0]) if len(failed) else len(payloads)
         # What follows a fault is walked again, so walk less far where faults are many.
-        self._stride = 16 if len(failed) else min(8 * self._stride, _WINDOW)
-        return Batch((edges[:intact] + self._window_start).tolist(), payloads[:intact])
+        self._stride = 16 if len(failed) else min(8 * self._stride, _BATCH_RECORDS)
+        return Batch(edges[: intact + 1] + self._window_start, payloads[:intact])
 
     def fault_at(self, offset: int) -> str | None:
         """Why there is no intact record at `offset`."""

@@ -119,12 +119,15 @@ def scalars_table(series: Mapping[str, Sequence[Series]], superseded: bool) -> p
     """By tag, and then by step."""
     parts = [(code, part) for code, found in enumerate(series.values()) for part in found]
     lengths = [len(part.points) for _, part in parts]
-    points = join_records([np.empty(0, SCALAR), *(part.points for _, part in parts)])
+    points = [np.empty(0, SCALAR), *(part.points for _, part in parts)]
     codes = np.repeat(np.array([code for code, _ in parts], np.int32), lengths)
     table = pd.DataFrame(
         {
             "tag": pd.Categorical.from_codes(codes, pd.Index(list(series), dtype=str)),
-            **{column: points[column].copy() for column in ("step", "wall_time", "value")},
+            **{
+                column: np.concatenate([found[column] for found in points])
+                for column in ("step", "wall_time", "value")
+            },
             "attempt": np.repeat(np.array([p.file.attempt for _, p in parts], np.int64), lengths),
             "superseded": np.concatenate([np.empty(0, bool), *(p.age > 0 for _, p in parts)]),
         },
