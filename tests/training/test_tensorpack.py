@@ -1,0 +1,85 @@
+"""A TF1 program gives the same weights whether it imports tensorpack or gradwatch."""
+
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import gradwatch as gw
+from tests.training import recipe_network as network
+from tests.training.recipes import RECIPES
+from tests.training.tensorpack_trials import TRIALS
+
+# The trials run once for each worker that gets one of these tests.
+pytestmark = pytest.mark.xdist_group("tensorpack")
+
+
+def python(*arguments):
+    root = Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, *arguments], cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trials")
+    python("-m", "tests.training.tensorpack_trials", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def results(folder):
+    return pickle.loads((folder / "results.pickle").read_bytes())
+
+
+def outcome(results, name, kind):
+    result = results[name, kind]
+    assert "error" not in result, result["error"]
+    return result
+
+
+@pytest.mark.parametrize("kind", ["resource", "reference"])
+@pytest.mark.parametrize("name", TRIALS)
+def test_weights_agree_with_tensorpacks(results, name, kind):
+    ours, theirs = outcome(results, name, kind), outcome(results, name, "tensorpack")
+    for variable, expected in theirs["weights"].items():
+        difference = np.linalg.norm(ours["weights"][variable] - expected)
+        assert difference <= 1e-5 * np.linalg.norm(expected), variable
+    assert ours["global_step"] == theirs["global_step"] == network.STEPS
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_true_norms_of_reference_variables_are_recorded_from_a_finalized_graph(
+    results, folder, name
+):
+    outcome(results, name, "reference")
+    truth = network.train_by_hand(RECIPES[name], tf1=True)
+    runs = [gw.open_run(folder / name / group) for group in RECIPES[name].groups]
+    assert network.recorded_norms(runs, "raw") == pytest.approx(truth.raw, rel=1e-4)
+    assert network.recorded_norms(runs, "applied") == pytest.approx(truth.applied, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["detection", "gan, checked"])
+def test_a_saver_holds_nothing_of_ours(results, name):
+    recipe = RECIPES[name]
+    slots = ["Momentum"] if recipe.optimizer == "momentum" else ["Adam", "Adam_1"]
+    weights = network.first_weights(recipe.layers)
+    expected = {"global_step", *weights, *(f"{w}/{slot}" for w in weights for slot in slots)}
+    if recipe.optimizer == "adam":
+        expected |= {"beta1_power", "beta2_power"}
+    assert set(outcome(results, name, "reference")["saved"]) == expected
+
+
+def test_every_name_of_tensorpacks_is_offered(results):
+    assert results["names"]["tensorpack"] <= results["names"]["gradwatch"]
+
+
+def test_the_ported_imports_do_not_load_tensorflow():
+    python(
+        "-c",
+        "import sys; from gradwatch import gradproc, optimizer; gradproc.GlobalNormClip(5); "
+        "assert 'tensorflow' not in sys.modules",
+    )
