@@ -6,6 +6,7 @@ import typer
 
 from gradwatch import __version__
 from gradwatch.cli.check import check
+from gradwatch.cli.demo import demo
 from gradwatch.cli.export import export
 from gradwatch.cli.report import report
 from gradwatch.cli.serve import serve
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (serve, check, report, export):
+for _command in (serve, check, report, export, demo):
     app.command()(_command)
 
 
