@@ -12,6 +12,7 @@ from gradwatch.training.config_values import Section, as_mapping, as_number
 
 _MULTIPLIER = "learning_rate_multiplier"
 _ALSO_DOTTED = ("learning_rate", "lr_decay", "clip_gradients")
+_OFF_IF_FALSE = ("lr_decay", "clip_gradients", "momentum")
 _KEYS = (
     "optimizer",
     "optimizer.name",
@@ -39,7 +40,7 @@ def create_optimizer(config: Mapping[str, Any], *, model: Any = None) -> Any:
     The last two are a chain, which is not saved with the model: attach it again after loading.
     """
     internals.check_backend()
-    settings = _undotted(Section.of(config, "the config", _KEYS))
+    settings = _normalized(Section.of(config, "the config", _KEYS))
     name, options = _name_and_options(settings)
     cls, arguments = choose(settings, name, options)
     rate = _learning_rate(settings, defaults(cls)["learning_rate"])
@@ -50,13 +51,17 @@ def create_optimizer(config: Mapping[str, Any], *, model: Any = None) -> Any:
     return optimizer
 
 
-def _undotted(config: Section) -> Section:
+def _normalized(config: Section) -> Section:
+    """With NJUNMT's dotted keys renamed, and without what is turned off."""
     values = dict(config.values)
     for key in _ALSO_DOTTED:
         if f"optimizer.{key}" in values:
             if key in values:
                 raise ValueError(f"'optimizer.{key}' means {key!r}: give only one of them.")
             values[key] = values.pop(f"optimizer.{key}")
+    for key in _OFF_IF_FALSE:
+        if values.get(key) is False:
+            del values[key]
     return Section(config.title, values)
 
 
@@ -91,7 +96,13 @@ def _name_and_options(config: Section) -> tuple[Any, dict[str, Any]]:
 
 def _learning_rate(config: Section, default: float | None) -> Any:
     """A constant stays a number, the only kind of rate that Keras lets a callback set."""
-    if not callable(rate := config.get("learning_rate", default)):
+    rate = config.get("learning_rate", default)
+    if hasattr(rate, "assign"):
+        raise ValueError(
+            "Keras keeps the rate in a variable of its own, and would not follow yours. Give a "
+            "number and set optimizer.learning_rate later, or give `lambda: variable`."
+        )
+    if not callable(rate):
         return decayed(config.number("learning_rate", default), config.get("lr_decay", {}))
     if config.get("lr_decay", {}):
         raise ValueError(
@@ -103,8 +114,8 @@ def _learning_rate(config: Section, default: float | None) -> Any:
 
 def _chain(config: Section, options: Mapping[str, Any]) -> list[GradientProcessor]:
     chain: list[GradientProcessor] = []
-    if config.get("clip_gradients", False) is not False and config.number("clip_gradients"):
-        chain.append(GlobalNormClip(config.number("clip_gradients")))
+    if threshold := config.number("clip_gradients", 0):
+        chain.append(GlobalNormClip(threshold))
     for source in (config.values, options):
         if source.get(_MULTIPLIER) is not None and (rows := _multipliers(source[_MULTIPLIER])):
             chain.append(ScaleUpdate(rows))

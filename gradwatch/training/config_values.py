@@ -63,12 +63,11 @@ def as_mapping(value: Any, what: str) -> Mapping[str, Any]:
 
 def as_number(value: Any, what: str, *, minimum: float = -math.inf) -> float:
     try:
-        # A variable converts too, but later changes to it would go unnoticed.
-        result = math.nan if isinstance(value, bool) or hasattr(value, "assign") else float(value)
+        result = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError):
         result = math.nan
     if not math.isfinite(result):
-        raise ValueError(f"{what} must be a plain, finite number, but got {value!r}.")
+        raise ValueError(f"{what} must be a finite number, but got {value!r}.")
     if result < minimum:
         raise ValueError(f"{what} must be at least {minimum}, but got {value!r}.")
     return result

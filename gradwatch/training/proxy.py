@@ -4,6 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from gradwatch.training import internals
+
 
 class ProxyOptimizer(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
     """Hands every call to `opt`. Subclasses override some, and know `opt` as `self._opt`."""
@@ -16,6 +18,8 @@ class ProxyOptimizer(tf.compat.v1.train.Optimizer):  # type: ignore[misc]
             )
         super().__init__(use_locking=False, name=name)
         self._opt = opt
+        # Where a watcher looks for the rate of any TF1 optimizer.
+        self._learning_rate = internals.legacy_rate(opt)
 
     def compute_gradients(self, loss: Any, *args: Any, **kwargs: Any) -> Any:
         return self._opt.compute_gradients(loss, *args, **kwargs)

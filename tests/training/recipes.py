@@ -95,7 +95,7 @@ def voice_by_hand(gradients, weights):
 
 
 def mask(shape):
-    return (np.indices(tuple(shape)).sum(axis=0) % 3 > 0).astype("float32")
+    return (np.indices([int(length) for length in shape]).sum(axis=0) % 3 > 0).astype("float32")
 
 
 def pruning(lib, optimizer):

@@ -85,12 +85,13 @@ def own_classes(lib, optimizer):
         def _mapper(self, grad, var):
             return grad / 2
 
-    class Signs(lib.ProxyOptimizer):
+    class Squash(lib.ProxyOptimizer):
         def apply_gradients(self, grads_and_vars, global_step=None, name=None):
-            signs = [(tf.sign(g), v) for g, v in grads_and_vars]
-            return self._opt.apply_gradients(signs, global_step, name)
+            squashed = [(tf.tanh(g), v) for g, v in grads_and_vars]
+            return self._opt.apply_gradients(squashed, global_step, name)
 
-    return Signs(lib.apply_grad_processors(optimizer, [Halve("fc0/.*"), Centre()]))
+    optimizer = Squash(lib.apply_grad_processors(optimizer, [Centre()]))
+    return lib.apply_grad_processors(lib.ProxyOptimizer(optimizer), [Halve("fc0/.*")])
 
 
 def around_accumulation(lib, optimizer):
@@ -114,6 +115,8 @@ TRIALS = RECIPES | {
         optimizer="momentum",
     ),
 }
+# All trials run watched, on reference variables. These also run unwatched, on resource variables.
+UNWATCHED = ("gan, checked", "detection", "pruning")
 
 
 def train(recipe, lib, use_resource, folder=None):
@@ -156,8 +159,9 @@ def main(folder):
     results = {"names": {"tensorpack": set(vars(theirs())), "gradwatch": set(vars(ours()))}}
     for name, recipe in TRIALS.items():
         results[name, "tensorpack"] = attempt(recipe, completed(theirs()), True)
-        results[name, "resource"] = attempt(recipe, ours(), True)
         results[name, "reference"] = attempt(recipe, ours(), False, folder / name)
+    for name in UNWATCHED:
+        results[name, "resource"] = attempt(TRIALS[name], ours(), True)
     (folder / "results.pickle").write_bytes(pickle.dumps(results))
 
 

@@ -95,6 +95,7 @@ def adam(**options):
         ),
         ({"adam": True, "nadam": False, "momentum": 0}, k.Adam, {}),
         ({"nadam": True, "optimizer_epsilon": "1e-8"}, k.Nadam, {"epsilon": 1e-8}),
+        ({"momentum": False, "lr_decay": False, "clip_gradients": False}, k.SGD, {}),
         ({"adadelta": True}, k.Adadelta, {}),
         ({"adagrad": 1}, k.Adagrad, {}),
         ({"rmsprop": True}, k.RMSprop, {}),
@@ -214,6 +215,16 @@ def test_the_clip_and_the_multipliers_act_on_the_update(config, moves):
 def test_a_schedule_of_ones_own_is_passed_on():
     schedule = k.schedules.PolynomialDecay(0.5, 10)
     assert first_update({"learning_rate": schedule}) == pytest.approx([0.5] * 4)
+
+
+def test_a_variable_is_refused_as_the_rate_but_a_function_may_read_it():
+    rate = keras.Variable(0.5)
+    with pytest.raises(ValueError, match="lambda: variable"):
+        gw.create_optimizer({"learning_rate": rate})
+    optimizer, weight = gw.create_optimizer({"learning_rate": lambda: rate}), keras.Variable(0.0)
+    rate.assign(0.25)
+    optimizer.apply([tf.constant(1.0)], [weight])
+    assert float(weight) == -0.25
 
 
 def test_a_callback_can_lower_a_constant_rate(tmp_path):

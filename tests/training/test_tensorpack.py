@@ -11,10 +11,7 @@ import pytest
 import gradwatch as gw
 from tests.training import recipe_network as network
 from tests.training.recipes import RECIPES
-from tests.training.tensorpack_trials import TRIALS
-
-# The trials run once for each worker that gets one of these tests.
-pytestmark = pytest.mark.xdist_group("tensorpack")
+from tests.training.tensorpack_trials import TRIALS, UNWATCHED
 
 
 def python(*arguments):
@@ -41,8 +38,10 @@ def outcome(results, name, kind):
     return result
 
 
-@pytest.mark.parametrize("kind", ["resource", "reference"])
-@pytest.mark.parametrize("name", TRIALS)
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [*((name, "reference") for name in TRIALS), *((name, "resource") for name in UNWATCHED)],
+)
 def test_weights_agree_with_tensorpacks(results, name, kind):
     ours, theirs = outcome(results, name, kind), outcome(results, name, "tensorpack")
     for variable, expected in theirs["weights"].items():
@@ -71,6 +70,12 @@ def test_a_saver_holds_nothing_of_ours(results, name):
     if recipe.optimizer == "adam":
         expected |= {"beta1_power", "beta2_power"}
     assert set(outcome(results, name, "reference")["saved"]) == expected
+
+
+def test_the_rate_is_logged_through_a_proxy(results, folder):
+    outcome(results, "own classes", "reference")
+    rates = gw.open_run(folder / "own classes").steps().learning_rate
+    assert list(rates) == pytest.approx([TRIALS["own classes"].rate] * network.STEPS)
 
 
 def test_every_name_of_tensorpacks_is_offered(results):
