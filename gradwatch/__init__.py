@@ -10,6 +10,7 @@ from typing import Any as _Any
 
 from gradwatch._explain import explain
 from gradwatch._lazy import load_training as _load_training
+from gradwatch._version import VERSION as _VERSION
 from gradwatch.chain.problems import GradWatchWarning, NonFiniteGradientError
 from gradwatch.chain.processors import (
     AverageNormClip,
@@ -43,7 +44,7 @@ if _TYPE_CHECKING:
     from gradwatch.training.standalone import compute_mean_abs_norm
     from gradwatch.training.watcher import watch
 
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 __all__ = [
     "AccumGradOptimizer",

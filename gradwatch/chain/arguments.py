@@ -38,7 +38,8 @@ def positive(value: Any, what: str) -> float:
 
 def whole(value: Any, what: str, *, minimum: int = 1) -> int:
     try:
-        result = operator.index(value)
+        is_round = isinstance(value, float) and value.is_integer()
+        result = int(value) if is_round else operator.index(value)
     except TypeError:
         raise TypeError(f"{what} must be a whole number, but got {value!r}.") from None
     if result < minimum:

@@ -134,7 +134,14 @@ class CheckGradient(GradientProcessor):
 class SummaryGradient(GradientProcessor):
     """A tap at this place in the chain. Every `every` steps it also writes TensorBoard's tags."""
 
-    def __init__(self, regex: str = ".*", *, name: str | None = None, every: int = 100) -> None:
+    def __init__(
+        self,
+        regex: str = ".*",
+        collections: object = None,  # tensorpack's, and of no effect
+        *,
+        name: str | None = None,
+        every: int = 100,
+    ) -> None:
         self.regex = check_pattern(regex, "SummaryGradient")
         if name is not None and (not isinstance(name, str) or name in ("", "raw", "applied")):
             raise ValueError(

@@ -83,7 +83,7 @@ def _plain(norms: Floats) -> bytes:
 def _shorten(records: Records) -> Records:
     """Floats with float32's precision and float64's range: the zeroed bytes deflate away."""
     records = records.copy()
-    for name in records.dtype.names:
+    for name in records.dtype.names or ():
         if records.dtype[name].kind == "f":
             fraction, exponent = np.frexp(records[name])
             records[name] = np.ldexp(fraction.astype(np.float32).astype(np.float64), exponent)

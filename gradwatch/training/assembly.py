@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import tensorflow as tf
 
-import gradwatch
+from gradwatch._version import VERSION
 from gradwatch.chain.plan import make_plan
 from gradwatch.events import block as b
 from gradwatch.events.block import ABSENT, Block, Floats, Records
@@ -47,7 +47,7 @@ def make_manifest(
         optimizer=optimizer,
         detail_every=detail_every,
         versions={
-            "gradwatch": gradwatch.__version__,
+            "gradwatch": VERSION,
             "tensorflow": tf.__version__,
             "keras": keras.__version__,
         },

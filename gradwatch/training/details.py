@@ -70,13 +70,13 @@ def gradient_details(flow: Flow) -> tf.Tensor:
 
 
 def _count(mask: tf.Tensor) -> tf.Tensor:
-    wide = (mask.shape[1] or 0) > tf.int32.max
+    wide = (mask.shape.as_list()[1] or 0) > tf.int32.max
     return tf.reduce_sum(tf.cast(mask, tf.int64 if wide else tf.int32), 1)
 
 
 def sample(matrix: tf.Tensor) -> tf.Tensor:
     """At most HISTOGRAM_SAMPLE of each row's elements, as float64. NaN pads a row of unknown size."""
-    size = matrix.shape[1]
+    size = matrix.shape.as_list()[1]
     if size is None:
         length = tf.shape(matrix, tf.int64)[1]
         places = tf.range(HISTOGRAM_SAMPLE, dtype=tf.int64)
@@ -111,7 +111,7 @@ def _histogram(magnitudes: tf.Tensor) -> tf.Tensor:
 
 def count_bins(bins: tf.Tensor, counted: tf.Tensor, width: int) -> tf.Tensor:
     """For each row, how many of its `counted` elements fall in each bin."""
-    rows = bins.shape[0]
+    rows = bins.shape.as_list()[0]
     segments = tf.where(counted, bins + np.arange(rows, dtype=np.int32)[:, None] * width, -1)
     counts = tf.math.unsorted_segment_sum(tf.ones_like(bins, tf.float64), segments, rows * width)
     return tf.reshape(counts, [rows, width])

@@ -91,6 +91,7 @@ class V1Front(_ApplyGradientsFront):
 
     def build(self, call: Call) -> None:
         self._refuse_replicas()
+        self._name_scope = tf.get_current_name_scope()
 
     def counter(self, call: Call | None) -> Any:
         return None if call is None else call.options.get("global_step")
@@ -110,9 +111,13 @@ class V1Front(_ApplyGradientsFront):
         return operation
 
     def apply(self, call: Call, pairs: Pairs, adjustments: Adjustments) -> Any:
-        result = super().apply(call, pairs, adjustments)
-        if (graph := current_graph()) is not None:
-            # Whoever runs the listed training op must get the whole step, not its inner part.
-            listed = graph.get_collection_ref(tf.compat.v1.GraphKeys.TRAIN_OP)
-            listed[:] = [operation for operation in listed if operation is not result]
+        if current_graph() is None:
+            return super().apply(call, pairs, adjustments)
+        graph = tf.compat.v1.get_default_graph()
+        # The optimizer creates variables here, and a branch's scope would rename them for `Saver`.
+        with graph.name_scope(f"{self._name_scope}/" if self._name_scope else ""):
+            result = super().apply(call, pairs, adjustments)
+        # Whoever runs the listed training op must get the whole step, not its inner part.
+        listed = graph.get_collection_ref(tf.compat.v1.GraphKeys.TRAIN_OP)
+        listed[:] = [operation for operation in listed if operation is not result]
         return result

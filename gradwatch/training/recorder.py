@@ -31,7 +31,7 @@ _NOT_RECORDED = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Options:
     detail_every: int
     initial_step: int | None
@@ -40,9 +40,9 @@ class Options:
     least_room: int = 0
 
     def __post_init__(self) -> None:
-        arguments.whole(self.detail_every, "detail_every")
+        self.detail_every = arguments.whole(self.detail_every, "detail_every")
         if self.initial_step is not None:
-            arguments.whole(self.initial_step, "initial_step", minimum=0)
+            self.initial_step = arguments.whole(self.initial_step, "initial_step", minimum=0)
 
 
 class Recorder:

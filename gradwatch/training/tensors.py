@@ -65,7 +65,7 @@ def multiply(gradient: Gradient, factor: tf.Tensor | float) -> Gradient:
 
 def dense(gradient: Gradient, variable: tf.Variable) -> tf.Tensor:
     if isinstance(gradient, tf.IndexedSlices):
-        summed = tf.math.unsorted_segment_sum(gradient.values, gradient.indices, variable.shape[0])
+        summed = tf.math.unsorted_segment_sum(gradient.values, gradient.indices, variable.shape.as_list()[0])
         return tf.reshape(summed, variable.shape)
     return gradient
 
@@ -103,7 +103,7 @@ class Bundles:
         alike: defaultdict[object, list[int]] = defaultdict(list)
         for index, tensor in enumerate(tensors):
             known = tensor.shape.is_fully_defined()
-            alike[(tuple(tensor.shape), tensor.dtype) if known else index].append(index)
+            alike[(tuple(tensor.shape.as_list()), tensor.dtype) if known else index].append(index)
         groups: list[tuple[int, ...]] = []
         for members in alike.values():
             length = max(1, _BUNDLE_ELEMENTS // (tensors[members[0]].shape.num_elements() or 1))
@@ -134,8 +134,8 @@ def arrange(parts: Sequence[tf.Tensor], places: Sequence[int]) -> tf.Tensor:
 
 def fill_in(values: tf.Tensor, places: Sequence[int], base: tf.Tensor) -> tf.Tensor:
     """`base`, with `values` as its rows at `places`."""
-    if list(places) == list(range(base.shape[0])):
+    if list(places) == list(range(base.shape.as_list()[0])):
         return values
-    sources = np.arange(base.shape[0])
-    sources[list(places)] = base.shape[0] + np.arange(len(places))
+    sources = np.arange(base.shape.as_list()[0])
+    sources[list(places)] = base.shape.as_list()[0] + np.arange(len(places))
     return tf.gather(tf.concat([base, values], 0), sources)

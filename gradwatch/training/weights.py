@@ -81,7 +81,7 @@ def _table_stats(table: tf.Variable) -> tf.Tensor:
     """A few rows at a time, since reading it whole makes a copy. XLA makes none."""
     if internals.in_xla():
         return _stats(tf.reshape(table, [1, -1]))[0]
-    rows = table.shape[0]
+    rows = table.shape.as_list()[0]
     stride = max(1, _CHUNK_ELEMENTS * rows // table.shape.num_elements())
 
     def add_chunk(start: tf.Tensor, total: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
