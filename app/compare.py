@@ -25,8 +25,7 @@ def draw(scene: Scene) -> None:
         show.over_steps(comparison.column_across(runs, column, steps), column)
     if scene.variables:
         _by_variable(scene, runs, steps)
-    for notice in scene.outline.notices:
-        show.note(notice)
+    show.notices(scene.outline)
 
 
 def _pick_others(scene: Scene) -> list[str]:

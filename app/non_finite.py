@@ -14,6 +14,7 @@ from gradwatch.checks.incidents import Incident
 
 def draw(scene: Scene) -> None:
     findings.followed(scene)
+    show.notices(scene.outline)
     everywhere, tags = cached.incidents(scene.run), cached.failed_scalars(scene.run)
     steps = scene.steps or scene.outline.steps
     found = [i for i in everywhere if i.first_step < steps.stop and i.last_step >= steps.start]
@@ -38,11 +39,8 @@ def _all_clear(scene: Scene, elsewhere: bool, in_scalars: bool) -> None:
         show.note("No gradient held NaN or Inf on any recorded step.", "ok")
     elif run.steps and not in_scalars:
         show.note("No scalar in this log is NaN or Inf.", "ok")
-    for notice in run.notices:
-        show.note(notice)
-    if not in_scalars:
-        for key, chart in list(History(scene.run, scene.steps).charts().items())[:1]:
-            show.over_steps(chart, key)
+    if not in_scalars and (chart := History(scene.run, scene.steps).lead_chart()):
+        show.over_steps(chart, "lead")
 
 
 def _pick(found: list[Incident]) -> Incident:
@@ -76,7 +74,7 @@ def _incident(scene: Scene, incident: Incident) -> None:
         show.chart(failures.along_chain(run, incident), "along-chain")
     steps = failures.lead_up(run, incident)
     history = History(run, steps)
-    charts = {"global-norm": history.global_norm(210), "loss": history.loss()}
+    charts = {"global-norm": history.global_norm(220), "loss": history.loss()}
     for column, (key, chart) in zip(st.columns(2), charts.items(), strict=True):
         with column:
             show.chart(chart, key)

@@ -16,8 +16,7 @@ _FINDINGS_IN_VIEW = 3
 def draw(scene: Scene) -> None:
     # The charts are drawn first, so that they do not wait for the checks.
     answer = st.container()
-    for notice in scene.outline.notices:
-        show.note(notice)
+    show.notices(scene.outline)
     history = History(scene.run, scene.steps)
     if url.text("finding").startswith("damaged_file"):
         _damage(scene)

@@ -30,8 +30,7 @@ def draw(scene: Scene) -> None:
     if scene.outline.variables:
         _try_pattern(scene)
     else:
-        for notice in scene.outline.notices:
-            show.note(notice)
+        show.notices(scene.outline)
 
 
 def _pick_phase(scene: Scene) -> Phase:

@@ -13,16 +13,16 @@ from gradwatch.charts.scope import Scope, Slice
 from gradwatch.charts.tables import variables_table
 from gradwatch.charts.text import short_names
 
+_TABS = {"time": "Over time", "depth": "By depth", "table": "Table"}
 _NAME_WIDTH = 50
 
 
 def draw(scene: Scene) -> None:
     findings.followed(scene)
-    for notice in scene.outline.notices:
-        show.note(notice)
+    show.notices(scene.outline)
     if not scene.outline.variables:
-        for key, chart in list(History(scene.run, scene.steps).charts().items())[:1]:
-            show.over_steps(chart, key)
+        if chart := History(scene.run, scene.steps).lead_chart():
+            show.over_steps(chart, "lead")
         return
     scope, pool = scoping.controls(scene)
     chosen = [name for name in url.texts("var") if name in scene.outline.names]
@@ -32,10 +32,14 @@ def draw(scene: Scene) -> None:
     show.chart(heatmap, "heatmap", lambda box: scoping.zoom(scene, scope, box))
     if scope.is_empty:
         return
-    moment = scope.at_step(url.whole("step"))
-    _close_up(scope, chosen[: close_up.MAX_LINES] or _largest(scope))
-    _depth(scope, moment)
-    _table(scope, moment)
+    # Only the open tab is drawn, since each chart costs the browser a tenth of a second.
+    with url.tabs("tab", _TABS) as tab:
+        if tab == "time":
+            _close_up(scope, chosen[: close_up.MAX_LINES] or _largest(scope))
+        elif tab == "depth":
+            _depth(scope, scope.at_step(url.whole("step")))
+        else:
+            _table(scope, scope.at_step(url.whole("step")))
 
 
 def _largest(scope: Scope) -> list[str]:
@@ -80,7 +84,9 @@ def _table(scope: Scope, moment: Slice) -> None:
         rows = st.session_state["variable-rows"]["selection"]["rows"]
         url.update(var=[scope.variables[row] for row in rows[: close_up.MAX_LINES]])
 
-    show.heading("All variables", "Click a header to sort. Tick rows to look closer at them.")
+    st.caption(
+        "Click a header to sort. Ticked rows are marked in the heatmap, and drawn under Over time."
+    )
     if max(map(len, scope.variables)) > _NAME_WIDTH:
         shown = table.assign(variable=short_names(scope.variables, _NAME_WIDTH))
         shown["full name"] = table["variable"]

@@ -24,6 +24,7 @@ def linked(scene: Scene, findings: Sequence[Finding], first_key: int = 0) -> Non
             "pool": found.pool,
             "attempt": found.attempt,
             "scalar": found.scalar,
+            "tab": found.tab,
         }
         with st.container(key=f"finding-{index}-{finding.kind}", horizontal=True, wrap=False):
             st.html(markup.finding(finding))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import streamlit as st
 
-from gradwatch.cli.library import Library
+from gradwatch.cli.library import Library, Listing
 from gradwatch.runs import Run
 from gradwatch.runs.overview import version
 from widgets import url
@@ -18,7 +18,7 @@ _REST_PER_SECOND_OF_DRAWING = 3
 
 @dataclass
 class _Drawn:
-    names: list[str]
+    listing: Listing
     # By run: the version on the page, or None if it could not be read.
     versions: dict[Run, int | None] = field(default_factory=dict)
     before: frozenset[Run] = frozenset()
@@ -28,7 +28,7 @@ def begin(library: Library) -> None:
     """Start a new record of what the page shows."""
     previous: _Drawn | None = st.session_state.get("drawn")
     before = frozenset(previous.versions if previous else ())
-    st.session_state["drawn"] = _Drawn(library.listing().names, before=before)
+    st.session_state["drawn"] = _Drawn(library.listing(), before=before)
 
 
 def open_run(library: Library, name: str) -> Run:
@@ -52,7 +52,7 @@ def _poll(library: Library, not_before: float) -> None:
     if time.monotonic() < not_before:
         return
     drawn: _Drawn = st.session_state["drawn"]
-    changed = library.listing().names != drawn.names
+    changed = library.listing() != drawn.listing
     for run, shown in drawn.versions.items():
         # The page has said what is wrong, or will when it is next drawn.
         with contextlib.suppress(OSError, ValueError):

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,6 +14,7 @@ from gradwatch.charts import markup
 from gradwatch.charts.style import Heading, take_heading
 from gradwatch.charts.tables import as_csv
 from gradwatch.charts.text import escape
+from gradwatch.runs.outline import Outline
 from widgets import url
 
 Box = tuple[range, range]
@@ -25,6 +25,12 @@ _PATIENCE_SECONDS = 0.4
 
 def note(text: str, level: str = "info") -> None:
     st.html(markup.note(text, level))
+
+
+def notices(run: Outline) -> None:
+    """What the run lacks, and what in it is estimated."""
+    for notice in run.notices:
+        note(notice)
 
 
 def heading(title: str, remark: str = "") -> None:
@@ -46,7 +52,10 @@ def chart(figure: go.Figure, key: str, on_box: Callable[[Box], None] | None = No
             for box in st.session_state[key]["selection"]["box"][-1:]:
                 on_box((_covered(box["x"]), _covered(box["y"])))
 
-        figure.layout.dragmode = "select"
+        # Streamlit would fill in the last two itself, at the price of drawing the chart again.
+        figure.update_layout(
+            dragmode="select", clickmode="event", hovermode=figure.layout.hovermode or "closest"
+        )
         figure.layout.selectdirection = "any" if figure.data[0].type == "heatmap" else "h"
         st.plotly_chart(
             figure, theme=None, key=key, config=_TOOLS, on_select=selected, selection_mode="box"
@@ -107,7 +116,6 @@ def progress(doing: str) -> Iterator[Callable[[float], None]]:
             due = time.monotonic() + 0.2
 
     yield report
-    due = math.inf
     slot.empty()
 
 

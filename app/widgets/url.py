@@ -3,8 +3,9 @@
 Anyone can type a URL, so a value that makes no sense counts as absent.
 """
 
+import contextlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import streamlit as st
@@ -78,6 +79,16 @@ def choice(
     value = text(name) if text(name) in options else default or options[0]
     st.selectbox(label, options, format_func=shown_as, **bound(name, value))
     return value
+
+
+@contextlib.contextmanager
+def tabs(name: str, titles: Mapping[str, str]) -> Iterator[str]:
+    """Tabs for one parameter, by its values. Enters the open one, and yields its value."""
+    values = {title: value for value, title in titles.items()}
+    value = text(name) if text(name) in titles else next(iter(titles))
+    state = bound(name, titles[value], lambda title: update(**{name: values[title]}))
+    with st.tabs(list(values), **state)[list(titles).index(value)]:
+        yield value
 
 
 def fits_slider(steps: range) -> bool:

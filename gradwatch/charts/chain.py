@@ -12,7 +12,7 @@ import plotly.graph_objects as go
 from gradwatch.chain.patterns import suggest_fix
 from gradwatch.chain.problems import listing
 from gradwatch.charts import style
-from gradwatch.charts.grid import colour_bar, pointers, row_axis, row_labels
+from gradwatch.charts.grid import colour_bar, margins, pointers, row_axis, row_labels
 from gradwatch.charts.layers import rows_for
 from gradwatch.charts.text import escape, number, shorten
 from gradwatch.checks.wording import counted
@@ -108,7 +108,7 @@ def rule_matrix(
         "A cell gives the mean factor on the norm, and the share of steps on which it changed. "
         "Grey rules never acted, and a blank means no match.",
         [trace],
-        110 + 20 * len(rows),
+        80 + 20 * max(4, len(rows)),
         xaxis={
             "tickvals": trace["x"],
             "ticktext": headers,
@@ -118,6 +118,7 @@ def rule_matrix(
             "showline": False,
         },
         yaxis=row_axis(len(rows)),
+        margin=margins(row_labels(rows)) | {"b": 10},
         shapes=list(pointers(rows, marked)),
     )
 

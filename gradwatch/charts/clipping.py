@@ -11,7 +11,6 @@ from gradwatch.charts import style
 from gradwatch.charts.lines import Line, line_chart
 from gradwatch.charts.marks import horizontal
 from gradwatch.charts.text import number
-from gradwatch.events.block import ABSENT, global_norm
 from gradwatch.runs import Run
 from gradwatch.runs.matching import matching
 from gradwatch.runs.outline import Outline
@@ -52,10 +51,11 @@ def norms_at_clip(run: Run) -> pd.DataFrame:
         for chunk in stream(
             run, at=clip.stage, variables=clip.over, attempt=phase.attempt, phase=phase.phase
         ):
-            steps.append(chunk.steps)
-            norms.append(global_norm(np.where(chunk.measured, chunk.values, ABSENT)))
-    table = pd.DataFrame({"step": np.concatenate(steps), "norm": np.concatenate(norms)})
-    return table[table["norm"] != ABSENT]
+            known = chunk.measured.any(axis=1)
+            values = np.where(chunk.measured, chunk.values, 0)[known]
+            steps.append(chunk.steps[known])
+            norms.append(np.sqrt(np.einsum("sv,sv->s", values, values)))
+    return pd.DataFrame({"step": np.concatenate(steps), "norm": np.concatenate(norms)})
 
 
 def facts(norms: pd.DataFrame, limit: float) -> Iterator[tuple[str, str, str]]:

@@ -1,14 +1,17 @@
 """A few chosen variables over time: their lines, and the distribution of their elements."""
 
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
 from gradwatch.charts import style
 from gradwatch.charts.axes import step_axis, value_axis
-from gradwatch.charts.grid import colour_bar, column_edges, flat_layer
+from gradwatch.charts.grid import colour_bar, column_edges, margins
 from gradwatch.charts.lines import Line, line_chart
-from gradwatch.charts.marks import restart_marks
+from gradwatch.charts.marks import EDGE_AXIS, edge_marks, restart_marks
 from gradwatch.charts.scope import Scope
 from gradwatch.charts.text import labels
 from gradwatch.events.block import Floats, Records
@@ -17,7 +20,7 @@ from gradwatch.runs.inspection import sampled_histograms
 MAX_LINES = 8
 # It fades into either background, and rises fast so that thin tails still show.
 _DENSITY = [(at, f"rgba(61, 127, 224, {alpha})") for at, alpha in [(0, 0.06), (0.15, 0.4), (1, 1)]]
-_BANDS, _TAIL = 48, 0.005
+_COLUMNS, _BANDS, _TAIL = 60, 48, 0.005
 
 
 def variable_lines(scope: Scope) -> go.Figure:
@@ -45,17 +48,19 @@ def line_of(scope: Scope, row: int, label: str, pen: style.Spec) -> Line:
 def distribution(scope: Scope, variable: str) -> go.Figure:
     """gradwatch counts magnitudes, which need a logarithmic axis. Other tools count values."""
     title = f"Distribution of {scope.short_name(variable, 40)}"
-    table = sampled_histograms(scope.run, variable, at=scope.at, steps=scope.steps)
+    table = _histograms(scope, variable)
     if table.empty:
         return style.nothing(title, "No histogram was recorded for these steps.")
     steps, columns = np.unique(table["step"].to_numpy(), return_inverse=True)
     magnitudes = scope.outline.ours
     edges, shares = _shares(table, columns, magnitudes)
-    place = {"x": column_edges(steps, steps), "y": edges}
-    failed = np.bincount(columns, ~table["finite"].to_numpy()) > 0
+    # Only some histograms are drawn, so failures are taken from the norms of all steps.
+    sizes = replace(scope, variables=(variable,), stat=scope.outline.stats[0]).pooled
+    failed = np.append(sizes.first_steps[sizes.non_finite[0]], table["step"][~table["finite"]])
     cells = {
         "type": "heatmap",
-        **place,
+        "x": column_edges(steps, steps),
+        "y": edges,
         "z": np.where(shares > 0, shares, np.nan).astype(np.float32),
         "colorscale": _DENSITY,
         "zmin": 0,
@@ -63,19 +68,30 @@ def distribution(scope: Scope, variable: str) -> go.Figure:
         "hoverongaps": False,
         "hovertemplate": "%{x}: %{z:.1%} near %{y:.2~g}<extra></extra>",
     }
-    failures = np.broadcast_to(failed, shares.shape)
-    first, last = int(steps[0]), int(steps[-1])
+    first, last = (int(end(np.append(steps, failed))) for end in (np.min, np.max))
     reading = "sizes of the elements that are not zero" if magnitudes else "elements' values"
     return style.figure(
         title,
         f"The {reading}. Stronger colour holds more.",
-        [cells, *flat_layer("NaN or Inf", failures, style.FAILED, place)],
+        [cells, *edge_marks(failed, failed[:0], last - first)],
         280,
-        xaxis=step_axis(first, last, scope.outline.step_unit) | {"range": place["x"][[0, -1]]},
+        xaxis=step_axis(first, last, scope.outline.step_unit),
         yaxis=value_axis(edges, log=magnitudes),
         shapes=list(restart_marks(scope.restarts, first, last)),
+        yaxis2=EDGE_AXIS,
         showlegend=True,
+        margin=margins(),
     )
+
+
+def _histograms(scope: Scope, variable: str) -> pd.DataFrame:
+    where: dict[str, Any] = {"at": scope.at, "steps": scope.steps}
+    if scope.attempt is None:
+        return sampled_histograms(scope.run, variable, limit=_COLUMNS, **where)
+    table = scope.run.histograms(variable, superseded=True, **where)
+    table = table[table["attempt"] == scope.attempt]
+    steps = table["step"].unique()
+    return table[table["step"].isin(steps[:: len(steps) // _COLUMNS + 1])]
 
 
 def _shares(table: pd.DataFrame, columns: Records, magnitudes: bool) -> tuple[Floats, Floats]:

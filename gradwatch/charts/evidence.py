@@ -17,6 +17,7 @@ _ABOUT_THE_CHAIN = (
     "shadowed_pattern",
     "chain_changed",
 )
+_TABS: dict[str, Literal["depth", "table"]] = {"vanishing": "depth", "no_gradient": "table"}
 _MIN_CONTEXT = 50
 
 
@@ -32,6 +33,8 @@ class Evidence:
     pool: Pool | None = None
     attempt: int | None = None
     scalar: str | None = None
+    # The tab below the heatmap, if it is not the first.
+    tab: Literal["depth", "table"] | None = None
 
 
 def evidence_for(finding: Finding, run: Outline) -> Evidence:
@@ -58,6 +61,7 @@ def evidence_for(finding: Finding, run: Outline) -> Evidence:
         finding.tap if finding.tap in run.taps else None,
         "min" if finding.kind in ("vanishing", "dead") else None,
         attempt,
+        tab=_TABS.get(finding.kind),
     )
 
 

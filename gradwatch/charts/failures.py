@@ -7,7 +7,7 @@ import plotly.graph_objects as go
 
 from gradwatch.chain.plan import Stage
 from gradwatch.charts import style
-from gradwatch.charts.grid import flat_layer, row_axis, row_labels, rows_height
+from gradwatch.charts.grid import flat_layer, margins, row_axis, row_labels, rows_height
 from gradwatch.charts.layers import rows_for
 from gradwatch.charts.text import escape, printable, shorten
 from gradwatch.checks.incidents import Incident
@@ -107,10 +107,11 @@ def along_chain(run: Run, incident: Incident) -> go.Figure:
             *flat_layer("finite", measured & ~failed, _FINITE, place),
             *flat_layer("NaN or Inf", failed, style.FAILED, place),
         ],
-        rows_height(len(rows)) + 20,
+        rows_height(len(rows)),
         xaxis={"type": "category", "showline": False},
         yaxis=row_axis(len(rows)),
         showlegend=True,
+        margin=margins(row_labels(rows)),
     )
 
 

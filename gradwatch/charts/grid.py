@@ -1,5 +1,6 @@
 """The heatmap of variables by steps."""
 
+import html
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
@@ -27,7 +28,8 @@ def heatmap(scope: Scope, pool: Pool = "max", marked: Sequence[str] = ()) -> go.
     rows = rows_for(scope.variables)
     cells = pooling.heatmap(scope.pooled, pool, groups=[row.variables for row in rows])
     edges = column_edges(cells.first_steps, cells.last_steps)
-    place = {"x": edges, "y": row_labels(rows)}
+    names = row_labels(rows)
+    place = {"x": edges, "y": names}
     log = scope.stat != "zero_fraction" and wants_log(cells.values)
     traces = [
         _values(cells.values, log) | place,
@@ -49,6 +51,7 @@ def heatmap(scope: Scope, pool: Pool = "max", marked: Sequence[str] = ()) -> go.
         yaxis=row_axis(len(rows)),
         shapes=[*restart_marks(scope.restarts, first, last), *pointers(rows, marked)],
         showlegend=True,
+        margin=margins(names),
     )
 
 
@@ -67,8 +70,13 @@ def row_axis(count: int) -> Spec:
     return {"type": "category", "range": [count - 0.5, -0.5], "dtick": 1, "showgrid": False}
 
 
+def margins(names: Sequence[str] = ("0.001",)) -> Spec:
+    """Room for the rows' labels, and for a colour bar."""
+    return {"l": 20 + 5.7 * max(len(html.unescape(name)) for name in names), "r": 90}
+
+
 def rows_height(count: int) -> int:
-    return 70 + int(np.clip(22 * count, 130, max(330, 13 * count)))
+    return 86 + int(np.clip(22 * count, 130, max(330, 13 * count)))
 
 
 def column_edges(first_steps: Records, last_steps: Records) -> Floats:

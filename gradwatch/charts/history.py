@@ -12,7 +12,8 @@ from gradwatch.charts.lines import Line, line_chart
 from gradwatch.charts.marks import horizontal
 from gradwatch.charts.text import labels, number
 from gradwatch.runs import Run
-from gradwatch.runs.overview import epoch_tags, outline
+from gradwatch.runs.overview import epoch_tags, outline, scalar_tags
+from gradwatch.runs.source import within
 
 _SUPERSEDED = {"color": style.GREY, "width": 1, "dash": "dot"}
 _MAX_SUPERSEDED = 10
@@ -22,6 +23,8 @@ class History:
     """A run's table of steps within a range, and the charts of its columns."""
 
     def __init__(self, run: Run, steps: range | None = None) -> None:
+        if not isinstance(steps, range | None):
+            raise TypeError(f"steps must be a range, such as range(100, 200), not {steps!r}.")
         self.run = run
         self.steps = steps
         self.outline = outline(run)
@@ -52,6 +55,13 @@ class History:
         }
         return {key: chart for key, chart in charts.items() if chart.data}
 
+    def lead_chart(self) -> go.Figure | None:
+        """For a page that has nothing of its own to show."""
+        for draw in (self.global_norm, self.loss):
+            if (chart := draw()).data:
+                return chart
+        return next(map(self.scalar, scalar_tags(self.run)), None)
+
     def global_norm(self, height: int = 300) -> go.Figure:
         tags = list(self.outline.global_norm_tags)
         if tags:
@@ -61,9 +71,10 @@ class History:
                 for line in _attempts(label, self._scalar(tag), "value", index)
             ]
         else:
-            lines = [*self._lines("before the chain", "global_norm")]
             before, after = self.table["global_norm"], self.table["applied_norm"]
-            if after.notna().any() and not after.equals(before):
+            acted = after.notna().any() and not after.equals(before)
+            lines = [*self._lines("before the chain" if acted else "global norm", "global_norm")]
+            if acted:
                 lines += self._lines("after the chain", "applied_norm", 1, superseded=False)
         clip = global_clip(self.outline)
         reading = "All gradients together. A level line is healthy."
@@ -110,9 +121,7 @@ class History:
         return self._within(table) if same_unit else table
 
     def _within(self, table: pd.DataFrame) -> pd.DataFrame:
-        if self.steps is None:
-            return table
-        return table[table["step"].between(self.steps.start, self.steps.stop - 1)]
+        return table[within(table["step"].to_numpy(), self.steps)]
 
     def _lines(
         self, label: str, column: str, index: int = 0, superseded: bool = True
@@ -126,7 +135,7 @@ class History:
         how_to_read: str,
         lines: Sequence[Line],
         shapes: Sequence[style.Spec] = (),
-        height: int = 210,
+        height: int = 220,
     ) -> go.Figure:
         restarts = (restart.step for restart in self.outline.restarts)
         unit = self.outline.step_unit

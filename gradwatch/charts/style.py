@@ -21,7 +21,7 @@ SCALE = ["#1b1f4b", "#2c4a94", "#2f7bb5", "#38a9b8", "#7fd3b4", "#e2f4c4"]
 
 _CLEAR = "rgba(0, 0, 0, 0)"
 _COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, GREY)
-_DASHES = ("solid", "solid", "dash", "dot", "dashdot")
+_DASHES = ("solid", "solid", "dash", "dot", "dashdot", "longdash", "dot", "dash")
 _AXIS = {
     "gridcolor": FAINT,
     "linecolor": FAINT,
@@ -55,7 +55,9 @@ _TEMPLATE = {
         "modebar": {"bgcolor": _CLEAR, "color": GREY, "activecolor": BLUE},
     }
 }
-_TOP_MARGIN, _HEADING_HEIGHT = 30, 60
+# A margin that is too small grows by itself, but Plotly then draws the whole chart a second time.
+_MARGIN = {"l": 52, "r": 14, "b": 46}
+_TOP_MARGIN, _HEADING_HEIGHT = 40, 60
 
 
 class Heading(NamedTuple):
@@ -66,14 +68,20 @@ class Heading(NamedTuple):
 
 
 def figure(
-    title: str, how_to_read: str, traces: Sequence[Spec], height: int = 280, **layout: Any
+    title: str,
+    how_to_read: str,
+    traces: Sequence[Spec],
+    height: int = 280,
+    *,
+    margin: Spec | None = None,
+    **layout: Any,
 ) -> go.Figure:
     """A figure in the house style, with a line that says how to read it."""
     house = {
         "template": _TEMPLATE,
         "title": {"text": escape(title), "subtitle": {"text": escape(how_to_read)}},
         "height": height + _HEADING_HEIGHT,
-        "margin": {"l": 52, "r": 12, "t": _TOP_MARGIN + _HEADING_HEIGHT, "b": 36},
+        "margin": _MARGIN | {"t": _TOP_MARGIN + _HEADING_HEIGHT} | (margin or {}),
         "plot_bgcolor": _CLEAR,
     }
     return go.Figure(list(traces), house | layout)

@@ -13,7 +13,7 @@ from gradwatch.runs import Run, find_runs, open_run
 from gradwatch.runs.places import locate
 
 _MAX_OPEN_RUNS = 12
-_RELIST_SECONDS = 1.5
+_RELIST_SECONDS = 0.2
 # A bucket that takes seconds to list is listed less often.
 _REST_PER_SECOND_OF_LISTING = 10
 

@@ -79,7 +79,7 @@ def _section(run: Run, findings: Sequence[Finding]) -> Iterator[str]:
     yield from map(markup.note, shape.notices)
     traced = incidents(run) if any(f.kind == "non_finite" for f in findings) else []
     for finding in findings:
-        yield markup.finding(finding).replace(escape(f"{run.path}/"), "")
+        yield markup.finding(finding)
         yield from _evidence(run, finding, traced)
     yield from map(_chart, History(run).charts().values())
     if shape.variables:

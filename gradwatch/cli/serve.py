@@ -1,5 +1,6 @@
 """`gradwatch serve`: the dashboard."""
 
+import os
 import threading
 import time
 from typing import Annotated
@@ -27,36 +28,40 @@ def serve(
     tag: Tags = None,
 ) -> None:
     """Open the dashboard on a folder of runs, and follow those that are still training."""
+    # To a socket, an empty host means every interface.
+    folders, tags, host = folders or [], tag or [], host or server.LOOPBACK
     with bad_input_exits():
-        port = server.choose_port(host or server.LOOPBACK, port)
-        _check(folders or [], tag or [])
-    host = host or server.LOOPBACK
+        port = server.choose_port(host, port)
+        # A closer look needs pandas. For plain folders that can load while the browser does.
+        if tags or not all(map(os.path.isdir, folders)):
+            _check(folders, tags)
     if not server.is_loopback(host):
         say(f"Anyone who can reach {host} can now read these runs: there is no password.")
-    what = ", ".join(folders) if folders else "the sample runs"
-    threading.Thread(target=_announce, args=(what, host, port), daemon=True).start()
+    threading.Thread(target=_announce, args=(folders, host, port), daemon=True).start()
 
     from streamlit.web.cli import main as streamlit
 
-    arguments = server.streamlit_arguments(folders or [], tag or [], host, port)
+    arguments = server.streamlit_arguments(folders, tags, host, port)
     streamlit(arguments, prog_name="streamlit", standalone_mode=False)
 
 
 def _check(folders: list[str], tags: list[str]) -> None:
     """An empty folder is fine, since training may be about to start. A missing one is a typo."""
-    # Imported here, so that `gradwatch --help` does not wait for pandas.
     from gradwatch.runs import find_runs
 
     for folder in folders or [server.sample_runs()]:
-        if not find_runs(folder, tags=tags or None):
-            say(f"There are no runs in {folder} yet. The dashboard will show them as they start.")
+        find_runs(folder, tags=tags or None)
 
 
-def _announce(what: str, host: str, port: int) -> None:
+def _announce(folders: list[str], host: str, port: int) -> None:
     while not server.answers(host, port):
         time.sleep(0.02)
+    what = ", ".join(folders) or "the sample runs"
     say(f"Showing {what} at {server.address(host, port)} (Ctrl-C stops it)", err=False)
     # The browser takes a second to load its scripts. The first page then need not wait for these.
     from gradwatch.charts import style
+    from gradwatch.cli.library import Library
 
+    for problem in Library(folders).listing().problems:
+        say(problem)
     style.nothing("", "").to_json()

@@ -1,0 +1,181 @@
+"""How soon the dashboard answers, in a real browser: `python -m bench.viewing`.
+
+The clock stops when the page has drawn, not when the server has replied. gradwatch and TensorBoard
+take turns, so that a noisy machine slows both.
+"""
+
+import argparse
+import contextlib
+import http.client
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from playwright.sync_api import Browser, Page, sync_playwright
+
+from bench.reading import Row, at_most, spread, write_run
+from gradwatch.cli.server import LOOPBACK, address, choose_port
+from tests.app.browser import WINDOW, launch
+
+_TENSORBOARD = "from tensorboard.main import run_main; run_main()"
+_HIDE_TENSORFLOW = "import sys; sys.modules['tensorflow'] = None; "
+# Resolves with the seconds from the next click or key to the last change that it made to the page.
+_STOPWATCH = """() => {
+  let start, last, ran = false;
+  const app = document.querySelector("[data-testid=stApp]");
+  const state = () => app.dataset.testScriptState;
+  for (const type of ["click", "keydown"])
+    addEventListener(type, event => { start = event.timeStamp; }, {capture: true, once: true});
+  const watcher = new MutationObserver(changes => {
+    if (!start) return;
+    ran ||= state() === "running";
+    if (changes.some(change => change.target.closest?.("[data-testid=stMain]")))
+      last = performance.now();
+  });
+  watcher.observe(app, {subtree: true, childList: true, attributes: true});
+  window.elapsed = new Promise(done => {
+    const timer = setInterval(() => {
+      const waiting = document.querySelector(
+        "[data-testid=stSkeleton], [data-testid=stPlotlyChart]:not(:has(.main-svg))");
+      if (!ran || waiting || state() !== "notRunning" || !(performance.now() - last > 700)) return;
+      clearInterval(timer);
+      watcher.disconnect();
+      done((last - start) / 1000);
+    }, 50);
+  });
+}"""
+
+
+@contextlib.contextmanager
+def serving(arguments: list[str], ready: str, needle: bytes = b"") -> Iterator[str]:
+    """Run Python with `arguments`, and yield its address once the path `ready` holds `needle`."""
+    port = choose_port(LOOPBACK, 0)
+    command = [sys.executable, *arguments, "--host", LOOPBACK, "--port", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while not _holds(port, ready, needle):
+                if server.poll() is not None:
+                    raise RuntimeError(f"{command} ended before it answered.")
+                time.sleep(0.02)
+            yield address(LOOPBACK, port)
+        finally:
+            server.terminate()
+
+
+def _holds(port: int, path: str, needle: bytes) -> bool:
+    with contextlib.closing(http.client.HTTPConnection(LOOPBACK, port)) as connection:
+        try:
+            connection.request("GET", path)
+            reply = connection.getresponse()
+        except OSError:
+            return False
+        return reply.status == http.client.OK and needle in reply.read()
+
+
+def gradwatch(folder: Path) -> contextlib.AbstractContextManager[str]:
+    return serving(["-m", "gradwatch", "serve", str(folder)], "/_stcore/health")
+
+
+def tensorboard(folder: Path, prelude: str = "") -> contextlib.AbstractContextManager[str]:
+    """Opened before it has loaded a tag, TensorBoard would show nothing for half a minute."""
+    arguments = ["-c", prelude + _TENSORBOARD, "--logdir", str(folder)]
+    return serving(arguments, "/data/plugin/scalars/tags", b"global_norm")
+
+
+def first_chart(
+    browser: Browser, server: contextlib.AbstractContextManager[str], chart: str
+) -> float:
+    with browser.new_context(viewport=WINDOW) as context:
+        page = context.new_page()
+        started = time.perf_counter()
+        with server as url:
+            page.goto(url, wait_until="commit")
+            page.wait_for_function("chart => !!document.querySelector(chart)", arg=chart)
+            return time.perf_counter() - started
+
+
+def start_up(browser: Browser, root: Path, rounds: int) -> Iterator[Row]:
+    attempt = write_run(root, 200, 5000)
+    for step in range(5000):
+        attempt.scalars(step, **{"gradwatch/global_norm": 1 + step % 7})
+    rivals = {"beside TensorFlow": "", "with no TensorFlow": _HIDE_TENSORFLOW}
+    ours: list[float] = []
+    theirs: dict[str, list[float]] = defaultdict(list)
+    for _ in range(rounds):
+        ours.append(first_chart(browser, gradwatch(root), ".scatterlayer .js-line"))
+        for name, prelude in rivals.items():
+            chart = "scalar-card line-chart :is(canvas, svg path)"
+            theirs[name].append(first_chart(browser, tensorboard(root, prelude), chart))
+    for name, times in theirs.items():
+        ratios = [mine / other for mine, other in zip(ours, times, strict=True)]
+        result = f"{spread(ratios, 'x')}: {spread(ours, ' s')} against {spread(times, ' s')}"
+        what = f"From the command to the first chart, against TensorBoard {name}"
+        yield Row(what, result, "sooner", statistics.median(ratios) < 1)
+
+
+def _actions(page: Page) -> dict[str, Callable[[], None]]:
+    """In the order of a first visit. Each page is new to the server when it is first opened."""
+    sidebar = page.get_by_test_id("stSidebar")
+    pattern = sidebar.get_by_role("textbox", name="Variables")
+
+    def go_to(title: str) -> Callable[[], None]:
+        return sidebar.get_by_role("link", name=title).click
+
+    def filter_by(text: str) -> None:
+        pattern.fill(text)
+        pattern.press("Enter")
+
+    def move_range() -> None:
+        sidebar.get_by_role("slider").first.press("PageUp")
+
+    return {
+        "to Variables": go_to("Variables"),
+        "a filter, on Variables": lambda: filter_by(".*/kernel"),
+        "a step range, on Variables": move_range,
+        "to Non-finite": go_to("Non-finite"),
+        "to Rules": go_to("Rules"),
+        "to Compare": go_to("Compare"),
+        "to Overview": go_to("Overview"),
+        "a step range, on Overview": move_range,
+    }
+
+
+def interactions(browser: Browser, root: Path, rounds: int) -> Iterator[Row]:
+    write_run(root, 500, 50_000)
+    times: dict[str, list[float]] = defaultdict(list)
+    for _ in range(rounds):
+        with gradwatch(root) as url, browser.new_context(viewport=WINDOW) as context:
+            page = context.new_page()
+            page.goto(url)
+            page.locator(".gw-verdict").wait_for(timeout=120_000)
+            # As long as it takes to read the verdict.
+            time.sleep(3)
+            for name, act in _actions(page).items():
+                page.evaluate(_STOPWATCH)
+                act()
+                times[name].append(page.evaluate("window.elapsed"))
+    for name, seconds in times.items():
+        yield at_most(f"500 variables by 50,000 steps: {name}", seconds, 1, " s")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (start_up, interactions)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    print("| Viewing | Median (range) | Target | Met |\n|---|---|---|---|")
+    with sync_playwright() as playwright, launch(playwright) as browser:
+        for name in [options.only] if options.only else parts:
+            with tempfile.TemporaryDirectory() as root:
+                for row in parts[name](browser, Path(root), options.rounds):
+                    print(f"| {' | '.join(row[:3])} | {'yes' if row.met else 'NO'} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

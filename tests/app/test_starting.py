@@ -1,0 +1,79 @@
+"""The ways to start the dashboard, and the places that it can be started on."""
+
+import shutil
+from pathlib import Path
+
+import s3fs
+from moto.server import ThreadedMotoServer
+from playwright.sync_api import expect
+
+from gradwatch.cli.server import LOOPBACK, choose_port
+from tests.app.visitor import PAGES, started, visiting
+from tests.synthetic import Attempt, steady, write_log, write_run
+
+APP = Path(__file__).parents[2] / "app"
+
+
+def streamlit_run(*arguments, cwd):
+    return started(
+        "streamlit", "run", APP, f"--server.port={choose_port(LOOPBACK, 0)}", *arguments, cwd=cwd
+    )
+
+
+def test_streamlit_run_opens_on_the_sample_runs(page, tmp_path):
+    with streamlit_run(cwd=tmp_path) as address, visiting(page, address) as visitor:
+        visitor.open()
+        visitor.choose("Run", "nan-spread")
+        expect(visitor.page.locator(".gw-verdict")).to_contain_text("NaN or Inf")
+        for title in list(PAGES)[1:]:
+            visitor.go_to(title)
+            expect(visitor.main.locator(".main-svg").first).to_be_visible()
+
+
+def test_a_missing_and_then_empty_folder_is_followed_until_it_gains_a_run(page, tmp_path):
+    with (
+        streamlit_run("--", "--logdir", "runs", cwd=tmp_path) as address,
+        visiting(page, address) as visitor,
+    ):
+        visitor.open()
+        visitor.reads("runs does not exist")
+        (tmp_path / "runs").mkdir()
+        visitor.reads("There are no runs in")
+        attempt = Attempt(tmp_path / "runs" / "first")
+        expect(visitor.page.locator(".gw-title")).to_have_text("first")
+        attempt.phase(steady(25))
+        assert len(visitor.traces("global-norm")["global norm"]["x"]) == 25
+        shutil.rmtree(tmp_path / "runs" / "first")
+        visitor.reads("There is no run at 'first'")
+        visitor.settles()
+
+
+def test_serve_reads_a_bucket_with_the_users_tag_pattern(page, tmp_path):
+    s3 = ThreadedMotoServer(LOOPBACK, 0, verbose=False)
+    s3.start()
+    try:
+        endpoint = f"http://{LOOPBACK}:{s3.get_host_and_port()[1]}"
+        env = {
+            "AWS_ENDPOINT_URL": endpoint,
+            "AWS_ACCESS_KEY_ID": "dummy",
+            "AWS_SECRET_ACCESS_KEY": "dummy",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }
+        bucket = s3fs.S3FileSystem(key="dummy", secret="dummy", endpoint_url=endpoint)
+        bucket.mkdir("logs")
+        for name, file in [
+            ("ours", write_run(tmp_path / "ours", steady())),
+            ("theirs", write_log(tmp_path / "theirs", {"mine/fc/size": [1, 2, 3]})),
+        ]:
+            bucket.put_file(file, f"logs/{name}/{file.name}")
+        options = ["--port", 0, "--tag", "mine/<var>/size"]
+        with (
+            started("gradwatch", "serve", "s3://logs", *options, env=env) as address,
+            visiting(page, address) as visitor,
+        ):
+            visitor.open("Variables")
+            expect(visitor.rows("heatmap")).to_have_count(4)
+            visitor.choose("Run", "theirs")
+            visitor.sees_rows("heatmap", ["fc"])
+    finally:
+        s3.stop()
