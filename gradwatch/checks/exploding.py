@@ -10,7 +10,7 @@ from gradwatch.checks.finding import Finding
 from gradwatch.checks.layers import layers
 from gradwatch.checks.profile import largest, sizes_at
 from gradwatch.checks.progress import LEARNED, RECOVERED, Progress
-from gradwatch.checks.timeline import Curve, Timeline
+from gradwatch.checks.timeline import MIN_STEPS, Curve, Timeline
 from gradwatch.checks.wording import layer_of, times
 from gradwatch.events.block import Floats
 
@@ -48,7 +48,8 @@ def _huge(timeline: Timeline, curve: Curve, progress: Progress) -> Finding | Non
     sizes = sizes_at(timeline, step, step)
     by_layer = [sizes[c][sizes[c] > 0] for c in layers(timeline.names).values() if sizes[c].any()]
     yardsticks = {"the loss": abs(progress.start)} if abs(progress.start) > 0 else {}
-    if len(by_layer) > 1:
+    # Once a model has reached large targets, it rightly amplifies.
+    if len(by_layer) > 1 and step <= 1:
         yardsticks["the output layer's"] = float(by_layer[-1].min())
     name = min(yardsticks, key=yardsticks.__getitem__, default=None)
     if norm < (AMPLIFICATION * yardsticks[name] if name else HUGE_ALONE):
@@ -85,6 +86,8 @@ def _runaway(timeline: Timeline, curve: Curve, progress: Progress) -> Finding | 
     onset = min(peak, int(np.flatnonzero(levels[: peak + 1] <= 2 * usual)[-1]) + 1)
     step, top = int(steps[onset]), int(steps[peak])
     calm = peak + np.flatnonzero(levels[peak:] < 2 * usual)
+    if len(calm) and calm[0] - onset <= MIN_STEPS <= onset:
+        return None  # a spike
     variables = largest(timeline, sizes_at(timeline, top, top))
     clip = suggested_clip(norms[:onset])
     return timeline.finding(

@@ -82,7 +82,8 @@ def failed_rows(timeline: Timeline) -> Records:
     failed: Records = ~timeline.table["finite"].to_numpy(bool) | timeline.had_outcome("skipped")
     for position in _hiding_places(timeline):
         for chunk in timeline.chunks(at=position):
-            failed[np.searchsorted(timeline.steps, chunk.steps[chunk.non_finite.any(axis=1)])] = 1
+            steps = chunk.steps[chunk.non_finite.any(axis=1)]
+            failed[np.searchsorted(timeline.steps, steps)] = True
     return failed
 
 
@@ -92,12 +93,9 @@ def _hiding_places(timeline: Timeline) -> Iterator[int]:
     for position, stage in enumerate(chain):
         if position and stage.processor not in _PASS_IT_ON and stage.acts_on == "gradient":
             yield position
-    if chain and (~np.isfinite(timeline.column("applied_norm")))[_applied(timeline)].any():
+    applied = timeline.column("applied_norm")[timeline.had_outcome("applied")]
+    if chain and not np.isfinite(applied).all():
         yield len(chain)
-
-
-def _applied(timeline: Timeline) -> Records:
-    return timeline.had_outcome("applied")
 
 
 def _bridged(timeline: Timeline, failed: Records) -> list[slice]:
@@ -135,16 +133,12 @@ def _trace(timeline: Timeline, failed: Records, rows: slice, next_row: int | Non
         spread_by=int(grew[0]) if len(grew) else None,
         spread_to=int(counts.max()),
         outcome=first["outcome"] if timeline.outline.ours else None,
-        loss_failed=bool(first["has_loss"] and not np.isfinite(first["loss"])),
-        recovered=_recovered(timeline, rows),
+        loss_failed=_loss_failed(timeline, rows.start),
+        recovered=bool(rows.stop < len(timeline.steps)),
         harmed=bool(trainable or non_trainable) if timeline.outline.ours else None,
         harmed_trainable=trainable,
         harmed_non_trainable=non_trainable,
     )
-
-
-def _recovered(timeline: Timeline, rows: slice) -> bool:
-    return bool(rows.stop < len(timeline.steps))
 
 
 def _along_chain(timeline: Timeline, step: int) -> tuple[Records, Records]:
@@ -174,13 +168,21 @@ def _nearest_clean(names: list[str], bad: Records, measured: Records) -> str | N
 def _harm(
     timeline: Timeline, failed: Records, rows: slice, next_row: int | None
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """What the first audit found. With none, the weights that a failed gradient was applied to."""
-    start = timeline.steps[rows.start]
-    stop = timeline.phase.last_step + 1 if next_row is None else timeline.steps[next_row]
-    audits = timeline.outline.audits.get(timeline.phase.attempt, ())
-    audit = next((a for a in audits if start <= a.step < stop), None)
-    if audit and audit.trainable:
-        return audit.trainable, audit.non_trainable
-    applied = timeline.steps[rows][(failed & _applied(timeline))[rows]]
+    """The trainable and the other weights that this incident left non-finite."""
+    applied = timeline.steps[rows][(failed & timeline.had_outcome("applied"))[rows]]
     reached = _along_chain(timeline, int(applied[0]))[0][-1] if len(applied) else ()
-    return tuple(itertools.compress(timeline.names, reached)), audit.non_trainable if audit else ()
+    trainable = tuple(itertools.compress(timeline.names, reached))
+    audits = timeline.outline.audits.get(timeline.phase.attempt, ())
+    audit = next((a for a in audits if a.step >= timeline.steps[rows.start]), None)
+    if audit is None:
+        return trainable, ()
+    if next_row is None or audit.step < timeline.steps[next_row]:
+        return audit.trainable or trainable, audit.non_trainable
+    # An audit covers several steps, so this one may show a later incident's harm. Only a failed
+    # forward pass, which the loss shows, can damage weights that are not trained.
+    return trainable, audit.non_trainable if _loss_failed(timeline, rows.start) else ()
+
+
+def _loss_failed(timeline: Timeline, row: int) -> bool:
+    step = timeline.table.iloc[row]
+    return bool(step["has_loss"] and not np.isfinite(step["loss"]))

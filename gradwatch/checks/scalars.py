@@ -67,19 +67,14 @@ def _failures(run: Run, timelines: Sequence[Timeline]) -> Iterator[_Failure]:
         table = timeline.table[timeline.table["has_loss"]]
         if timeline.outline.ours and not np.isfinite(table["loss"]).all():
             yield _failure(None, table.rename(columns={"loss": "value"}), in_epochs=False)
-    tags, in_epochs = set(scalar_tags(run)), set(epoch_tags(run))
-    # The table of all tags at once would repeat the largest part of another tool's log.
-    for batch in _batches(sorted(tags)):
-        table = run.scalars("|".join(map(re.escape, batch)), superseded=True)
-        failed = table[table["tag"].isin(table["tag"][~np.isfinite(table["value"])].unique())]
-        for _, points in failed.groupby(["tag", "attempt"], observed=True):
-            tag, finite = points["tag"].iloc[0], np.isfinite(points["value"])
-            if not finite.all() and (finite.any() or not _DEVIATION.search(tag)):
-                yield _failure(tag, points, tag in in_epochs)
-
-
-def _batches(tags: list[str]) -> Iterator[list[str]]:
-    return (tags[start : start + 20] for start in range(0, len(tags), 20))
+    scalars, in_epochs = run.scalars(superseded=True), set(epoch_tags(run))
+    failed = set(scalars["tag"][~np.isfinite(scalars["value"])].unique()) & set(scalar_tags(run))
+    for _, points in scalars[scalars["tag"].isin(failed)].groupby(
+        ["tag", "attempt"], observed=True
+    ):
+        tag, finite = points["tag"].iloc[0], np.isfinite(points["value"])
+        if not finite.all() and (finite.any() or not _DEVIATION.search(tag)):
+            yield _failure(tag, points, tag in in_epochs)
 
 
 def _failure(tag: str | None, points: pd.DataFrame, in_epochs: bool) -> _Failure:

@@ -19,6 +19,8 @@ USUAL = 1e-3
 TOO_SMALL = 2e-5
 # Down to this, it may be the fine-tuning of a trained model.
 GENTLE = 5e-7
+# Under this loss, a model may have converged before the recording began.
+SLIGHT_LOSS = 0.01
 # For one variable on most steps, and for most variables on one step.
 TOO_LARGE = 0.1
 TOO_LARGE_AT_ONCE = 0.3
@@ -111,12 +113,11 @@ def too_small(timeline: Timeline, updates: Updates, progress: Progress) -> Itera
         advice = f"Raise the learning rate{_to_try(rate, USUAL / fastest)}."
     else:
         advice = "Check that the learning rate is not 0, and that the weights are not float16."
-    harmless = progress.run_fell(CONVERGED) or (
-        fastest > GENTLE and (progress.run_fell(LEARNED) or not progress.known)
-    )
+    converged = progress.run_fell(CONVERGED) or 0 <= progress.end < SLIGHT_LOSS
+    gentle = fastest > GENTLE and (progress.run_fell(LEARNED) or not progress.known)
     yield timeline.finding(
         "update_ratio",
-        "info" if harmless else "warning",
+        "info" if converged or gentle else "warning",
         [timeline.names[column] for column in columns],
         timeline.phase.first_step,
         f"Updates are too small: none moves a weight by more than {fastest:.2g} of its norm, "

@@ -8,8 +8,8 @@ import numpy as np
 from gradwatch.checks.finding import Finding
 from gradwatch.checks.layers import is_bias, layers
 from gradwatch.checks.profile import Profile, medians
-from gradwatch.checks.progress import CONVERGED, LEARNED, MOVED, Progress
-from gradwatch.checks.timeline import MIN_POINTS, MIN_STEPS, Timeline
+from gradwatch.checks.progress import LEARNED, MOVED, Progress
+from gradwatch.checks.timeline import MIN_POINTS, Timeline
 from gradwatch.checks.updates import USUAL, Updates
 from gradwatch.checks.wording import counted, times
 from gradwatch.events.block import Floats, Records
@@ -18,11 +18,12 @@ from gradwatch.events.block import Floats, Records
 # in itself: beside a layer that explodes, any other looks starved.
 STARVED_SHARE = 1e-3
 STARVED_SIZE = 1e-2
-# Shares of the phase.
-MOSTLY, FOR_A_WHILE = 0.5, 0.2
+# It must be so for most of the phase, or for a lesser share that is still this many steps.
+MOSTLY = 0.5
+PARTLY, PARTLY_STEPS = 0.2, 30
 # Starved layers that are not next to the input count only if there are this many.
 MIN_INNER_LAYERS = 3
-# The whole gradient has vanished under this size, unless the loss is about as small.
+# The whole gradient has vanished under this size.
 VANISHED_SIZE = 1e-6
 # These start far below their neighbours in every healthy attention layer.
 _QUERY_OR_KEY = re.compile(r"(^|[/._])(query|key|[qk]|[qk]_proj|w_?[qk])(_\w+)?$", re.IGNORECASE)
@@ -96,7 +97,7 @@ def _suspects(
     That is next to the input. One weak branch among strong layers is a gate or an adapter.
     """
     steps_weak = time_weak * (timeline.steps[-1] - timeline.steps[0])
-    starved = (time_weak > MOSTLY) | ((time_weak > FOR_A_WHILE) & (steps_weak > 3 * MIN_STEPS))
+    starved = (time_weak > MOSTLY) | ((time_weak > PARTLY) & (steps_weak > PARTLY_STEPS))
     from_input = np.logical_and.accumulate(starved | unseen) & starved
     if from_input.any() or (starved.sum() >= MIN_INNER_LAYERS and not progress.run_fell(MOVED)):
         return np.flatnonzero(starved)
@@ -106,8 +107,7 @@ def _suspects(
 def _is_waking(profile: Profile, columns: list[int], shares: Floats) -> bool:
     """Behind a layer that starts at zero, the gradient starts at zero and climbs."""
     shares = shares[~np.isnan(shares)]
-    early, late = (np.median(half) for half in np.array_split(np.append(shares[0], shares), 2))
-    return bool(profile.zero_steps[columns].all() and late > 1.5 * early)
+    return bool(profile.zero_steps[columns].all() and np.median(shares) > 2 * shares[0])
 
 
 def _weights_first(timeline: Timeline, columns: list[int]) -> list[int]:
@@ -116,19 +116,15 @@ def _weights_first(timeline: Timeline, columns: list[int]) -> list[int]:
 
 def _vanished(timeline: Timeline, profile: Profile, progress: Progress) -> Finding | None:
     """Every gradient is tiny, and not because the model has converged."""
-    if progress.run_fell(CONVERGED):
+    if progress.run_fell(LEARNED):
         return None
     for steps, norms, tag in timeline.curves:
         tiny = norms < VANISHED_SIZE
         # With no loss, only a gradient that was never larger is surely not that of convergence.
-        if (
-            len(norms) < MIN_POINTS
-            or not (tiny[len(tiny) // 2 :] if progress.known else tiny).all()
-        ):
+        judged = tiny[len(tiny) // 2 :] if progress.known else tiny
+        if len(norms) < MIN_POINTS or not judged.all():
             continue
         level = float(np.median(norms[tiny]))
-        if progress.fell(LEARNED) or (progress.origin != progress.start and progress.end < level):
-            continue
         ranked = np.argsort(medians(profile.sizes), kind="stable")
         return timeline.finding(
             "vanishing",

@@ -55,6 +55,14 @@ def test_a_skipped_step_is_reported_with_the_statistics_that_it_damaged(tmp_path
     assert "reached the weights" not in finding.message
 
 
+def test_a_late_audit_blames_the_first_failed_forward_pass(tmp_path):
+    norms, loss = steady(), falling()
+    norms[[30, 40, 50]], loss[[40, 50]] = np.nan, np.nan
+    outcome = outcomes(Outcome.SKIPPED, [30, 40, 50])
+    Attempt(tmp_path).phase(norms, outcome=outcome, loss=loss).audit(63, non_trainable=["mean"])
+    assert [i.harmed for i in incidents(gw.open_run(tmp_path))] == [False, True, True]
+
+
 def test_a_bad_batch_in_every_epoch_is_one_finding(tmp_path):
     norms = steady(2000)
     norms[7::10, 2] = np.nan

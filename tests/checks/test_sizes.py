@@ -64,6 +64,18 @@ def test_growth_comes_before_the_nan_that_it_causes(recorded, rate):
     assert 50 <= cause.step <= 60
 
 
+def test_a_burst_of_a_few_steps_is_a_spike(recorded):
+    norms = steady(300)
+    norms[200:207] *= 1e4
+    assert alarms(recorded(norms)) == [("spike", 200)]
+
+
+def test_a_layer_behind_one_that_starts_at_zero_is_given_time(recorded):
+    norms = steady(40)
+    norms[:, :2] *= 1e-5 * np.arange(40)[:, None]
+    assert recorded(norms, loss=flat(40)) == []
+
+
 def test_leaving_a_plateau_is_no_explosion(recorded):
     norms = steady(200) * np.geomspace(1e-3, 3, 200)[:, None]
     assert alarms(recorded(norms, loss=falling(200))) == []

@@ -1,0 +1,28 @@
+"""A quick part of the suite: really trained runs, whose losses must also bear out their labels."""
+
+import pytest
+
+from suite import tuning
+from suite.scoring import evaluate
+
+CASES = {case.name: case for case in tuning.FAULTY + tuning.HEALTHY}
+QUICK = [
+    *("sigmoid_8", "large_weights", "adam_rate_1", "sgd_rate_tiny", "negative_bias", "rounding"),
+    *("root_of_zero", "unscaled_batch", "tight_clip", "adam_and_scale", "float16_range"),
+    *("linear_into_batch_norm", "attention_text", "large_embedding", "zero_head", "unfreezing"),
+    *("float16_overflow", "warm_up_and_cosine", "large_targets", "five_steps", "wasserstein_gan"),
+]
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_the_checks_say_what_happened(tmp_path, name):
+    result = evaluate(CASES[name], tmp_path)
+    assert result.confirmed
+    assert result.right, result.findings
+
+
+def test_batch_norm_statistics_that_a_skipped_batch_damaged_are_named(tmp_path):
+    [finding] = evaluate(CASES["nan_input"], tmp_path).findings
+    assert (finding.step, finding.epoch, finding.batch) == (31, 0, 31)
+    assert "norm0/moving_mean" in finding.evidence["harmed_weights"]
+    assert "kernel" not in finding.evidence["harmed_weights"]
