@@ -37,9 +37,8 @@ def pick_run(library: Library, place: DeltaGenerator) -> str | None:
         place.selectbox(
             "Run",
             listing.names,
-            None,
+            None if name is None else 0,
             printable,
-            required=True,
             **url.bound("run", name, _switch_run),
         )
     return name
@@ -51,14 +50,14 @@ def other_logs() -> None:
         st.text_input(
             "Open a path", placeholder="a folder or a URL", **url.bound("path", "", _switch_run)
         )
-        st.multiselect(
-            "Gradient tags",
-            tags,
-            accept_new_options=True,
+        st.text_input(
+            "Add a tag pattern",
             placeholder="my_norms/<var>",
             help=_TAG_HELP,
-            **url.bound("tag", tags),
+            **url.bound("new-tag", "", lambda tag: url.update(tag=[*tags, tag.strip()])),
         )
+        if tags:
+            st.multiselect("Tag patterns", tags, format_func=printable, **url.bound("tag", tags))
 
 
 def filter_variables(run: Outline, place: DeltaGenerator) -> tuple[str, ...]:

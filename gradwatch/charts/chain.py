@@ -118,7 +118,7 @@ def rule_matrix(
             "showline": False,
         },
         yaxis=row_axis(len(rows)),
-        margin=margins(row_labels(rows)) | {"b": 10},
+        margin=margins(row_labels(rows)) | {"t": 62, "b": 10},
         shapes=list(pointers(rows, marked)),
     )
 

@@ -29,7 +29,7 @@ def variable_lines(scope: Scope) -> go.Figure:
     return line_chart(
         f"{scope.title} of the chosen variables",
         "Where steps are merged, the line still reaches their least and greatest value.",
-        [line_of(scope, row, label, style.pen(row)) for row, label in enumerate(names)],
+        [_line(scope, row, label, style.pen(row)) for row, label in enumerate(names)],
         restarts=scope.restarts,
         unit=scope.outline.step_unit,
         height=280,
@@ -38,7 +38,7 @@ def variable_lines(scope: Scope) -> go.Figure:
     )
 
 
-def line_of(scope: Scope, row: int, label: str, pen: style.Spec) -> Line:
+def _line(scope: Scope, row: int, label: str, pen: style.Spec) -> Line:
     pooled = scope.pooled
     steps, values = pooled.line(scope.variables[row])
     pen = pen | {"width": 1} if len(steps) > 200 else pen

@@ -7,7 +7,6 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from gradwatch.charts import style
-from gradwatch.charts.close_up import line_of
 from gradwatch.charts.depth import profile_chart
 from gradwatch.charts.history import History
 from gradwatch.charts.lines import Line, line_chart
@@ -39,11 +38,11 @@ def column_across(runs: Mapping[str, Run], column: str, steps: range | None) -> 
 def variable_across(
     runs: Mapping[str, Run], variable: str, stat: str, steps: range | None
 ) -> go.Figure:
-    lines = [
-        line_of(Scope(run, (variable,), stat, steps=steps), 0, label, style.pen(index))
-        for index, (label, run) in enumerate(zip(labels(list(runs)), runs.values(), strict=True))
-        if variable in outline(run).names
-    ]
+    lines = []
+    for index, (label, run) in enumerate(zip(labels(list(runs)), runs.values(), strict=True)):
+        numbers, values, measured = Scope(run, (variable,), stat).read(steps)
+        rows = np.flatnonzero(measured)[np.argsort(numbers[measured[:, 0]], kind="stable")]
+        lines.append(Line(label, numbers[rows], values[rows, 0], style.pen(index)))
     title = f"{STAT_NAMES[stat]} of {shorten(variable, 60)}"
     reading = "One line for each run that has this variable."
     return line_chart(title, reading, lines, rivals=True)

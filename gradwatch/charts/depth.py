@@ -65,7 +65,7 @@ def profile_chart(
         title,
         how_to_read,
         [*traces, *edge_marks(failed, places[(values == 0) & log], len(names))],
-        300,
+        340,
         xaxis={
             "tickvals": list(ticks),
             "ticktext": labels([names[tick] for tick in ticks], 28),

@@ -62,7 +62,7 @@ def facts(run: Run, incident: Incident) -> Iterator[tuple[str, str, str]]:
         more = f"With {', '.join(others[:3])}{f' and {len(others) - 3} more' * (len(others) > 3)}."
         yield "Failed first", incident.variables[0], more if others else "No other variable did."
         clean = (
-            "The cause lies between the two." if incident.nearest_clean else "Every layer failed."
+            "Its gradient was still finite." if incident.nearest_clean else "Every layer failed."
         )
         yield "Nearest clean layer", incident.nearest_clean or "None", clean
     if incident.made_by is not None:
@@ -70,7 +70,7 @@ def facts(run: Run, incident: Incident) -> Iterator[tuple[str, str, str]]:
     elif incident.loss_failed:
         yield "Made by", "The forward pass", "The loss failed on the same step."
     elif incident.outcome:
-        yield "Made by", "The backward pass", "The raw gradient had failed already."
+        yield "Made by", "The model itself", "The raw gradient had failed already."
     if incident.spread_by is not None:
         reach = f"From {len(incident.variables):,} to {counted(incident.spread_to, 'variable')}."
         yield "Spread by", _stage(chain, incident.spread_by), reach
@@ -111,7 +111,7 @@ def along_chain(run: Run, incident: Incident) -> go.Figure:
         xaxis={"type": "category", "showline": False},
         yaxis=row_axis(len(rows)),
         showlegend=True,
-        margin=margins(row_labels(rows)),
+        margin=margins(row_labels(rows)) | {"r": 8},
     )
 
 

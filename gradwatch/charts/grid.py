@@ -76,7 +76,7 @@ def margins(names: Sequence[str] = ("0.001",)) -> Spec:
 
 
 def rows_height(count: int) -> int:
-    return 86 + int(np.clip(22 * count, 130, max(330, 13 * count)))
+    return 94 + int(np.clip(22 * count, 130, max(330, 13 * count)))
 
 
 def column_edges(first_steps: Records, last_steps: Records) -> Floats:

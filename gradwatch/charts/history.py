@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
@@ -16,7 +18,7 @@ from gradwatch.runs.overview import epoch_tags, outline, scalar_tags
 from gradwatch.runs.source import within
 
 _SUPERSEDED = {"color": style.GREY, "width": 1, "dash": "dot"}
-_MAX_SUPERSEDED = 10
+_MAX_SUPERSEDED, _SELDOM = 10, 0.3
 
 
 class History:
@@ -71,16 +73,13 @@ class History:
                 for line in _attempts(label, self._scalar(tag), "value", index)
             ]
         else:
-            before, after = self.table["global_norm"], self.table["applied_norm"]
-            acted = after.notna().any() and not after.equals(before)
-            lines = [*self._lines("before the chain" if acted else "global norm", "global_norm")]
-            if acted:
-                lines += self._lines("after the chain", "applied_norm", 1, superseded=False)
+            after = self._after_chain()
+            lines = [*self._lines("before the chain" if after else "global norm", "global_norm")]
+            lines[1:1] = [after] if after else []
         clip = global_clip(self.outline)
-        reading = "All gradients together. A level line is healthy."
         return self._chart(
             "Global gradient norm" + " (estimated)" * (self.outline.estimated and not tags),
-            reading + " Where two part, the chain acted." * (len(lines) > 1 and not tags),
+            "All gradients together. A level or slowly moving line is healthy.",
             lines,
             shapes=[horizontal(clip.limit, f"clip at {number(clip.limit)}")] if clip else [],
             height=height,
@@ -114,6 +113,18 @@ class History:
             return line_chart(tag, "As logged, once in each epoch.", lines, unit="epoch")
         restarts = (restart.step for restart in self.outline.restarts)
         return line_chart(tag, "As logged.", lines, restarts=restarts)
+
+    def _after_chain(self) -> Line | None:
+        """A chain that seldom acts gets a dot for each time: two lines would hide each other."""
+        table = self.recorded("applied_norm")
+        table = table[~table["superseded"]]
+        before = self.table["global_norm"][table.index]
+        acted = ~np.isclose(table["applied_norm"], before, rtol=1e-5, atol=0, equal_nan=True)
+        if not acted.any():
+            return None
+        seldom = bool(acted.mean() < _SELDOM)
+        line = Line.of("after the chain", table[acted | (not seldom)], "applied_norm", style.pen(1))
+        return replace(line, dots=seldom)
 
     def _scalar(self, tag: str) -> pd.DataFrame:
         table = self.run.scalars(re.escape(tag), superseded=True)

@@ -29,6 +29,8 @@ class Line:
     pen: Spec = field(default_factory=lambda: style.pen(0))
     # Steps that failed although `values` does not show it, since a finite value stands for them.
     failed: Records = field(default_factory=lambda: np.empty(0, np.int64))
+    # Single events, which a line must not join.
+    dots: bool = False
 
     @classmethod
     def of(cls, label: str, table: pd.DataFrame, column: str, pen: Spec) -> "Line":
@@ -42,7 +44,7 @@ class Line:
 
     def trend(self) -> "Line | None":
         """A running median, if the line is too crowded and too jagged to be read without one."""
-        if len(self.steps) <= _CROWDED:
+        if self.dots or len(self.steps) <= _CROWDED:
             return None
         with np.errstate(invalid="ignore"):
             slopes = np.sign(np.diff(self.values))
@@ -113,15 +115,19 @@ def _trace(line: Line, log: bool) -> Spec:
     drawn = np.isfinite(line.values) & ((line.values > 0) | (not log))
     beside = np.pad(drawn, 1)
     # A line needs two points, so a value between two gaps is drawn as a dot.
-    dots = drawn if drawn.sum() <= _FEW_POINTS else drawn & ~beside[:-2] & ~beside[2:]
+    dots = drawn if line.dots or drawn.sum() <= _FEW_POINTS else drawn & ~beside[:-2] & ~beside[2:]
     return {
         "type": "scatter",
         "name": line.label,
         # Plotly sends 64-bit integers as text, which is slow.
         "x": line.steps.astype(np.float64),
         "y": np.where(drawn, line.values, np.nan),
-        "mode": "lines+markers" if dots.any() else "lines",
-        "marker": {"size": dots * np.uint8(5), "opacity": 1, "line": {"width": 0}},
+        "mode": "markers" if line.dots else "lines+markers" if dots.any() else "lines",
+        "marker": {
+            "size": 6 if line.dots else dots * np.uint8(5),
+            "opacity": 1,
+            "line": {"width": 0},
+        },
         "line": line.pen,
         "hovertemplate": "%{y:.4~g}",
     }

@@ -63,7 +63,9 @@ STYLE = """
 .gw-table :is(th, td):first-child { width: 11rem; }
 .js-plotly-plot :is(.cartesianlayer, .infolayer, .shapelayer) text:not(.heatmap-label *) {
   fill: currentColor !important; opacity: .85; }
-.gw-table, .gw-banner, .gw-finding, .gw-tile, .gw-title, .gw-heading { overflow-wrap: anywhere; }
+/* Kerning would tuck the dot of .* under the star. */
+.gw-table, .gw-banner, .gw-finding, .gw-tile, .gw-title, .gw-heading { overflow-wrap: anywhere;
+  font-kerning: none; }
 """
 
 
@@ -85,7 +87,7 @@ def verdict(findings: Sequence[Finding], run: Outline) -> str:
     tally = ", ".join(counted(counts[level], nouns[level]) for level in SEVERITIES if counts[level])
     if findings and findings[0].at_least("warning"):
         worst = findings[0]
-        place = f" in {worst.variables[0]}" if worst.variables else ""
+        place = f" in {worst.variables[0]}" if worst.variables and worst.stat else ""
         level, answer = (
             str(worst.severity),
             KIND_NAMES[worst.kind] + place + _when(worst, ", ", run.steps.start),

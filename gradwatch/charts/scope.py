@@ -101,8 +101,8 @@ class Scope:
             int(steps[row]), np.where(finite, values[row], np.nan), measured[row] & ~finite
         )
 
-    def read(self, steps: range) -> tuple[Records, Floats, Records]:
-        """A few steps in full: their numbers, the values, and which of those were measured."""
+    def read(self, steps: range | None) -> tuple[Records, Floats, Records]:
+        """A few steps or variables in full: the steps, the values, and which were measured."""
         chunks = list(
             stream(
                 self.run,

@@ -42,7 +42,7 @@ _TEMPLATE = {
         "legend": {
             "orientation": "h",
             "x": 0,
-            "y": 1.03,
+            "y": 1.005,
             "yanchor": "bottom",
             "traceorder": "normal",
         },
@@ -56,8 +56,8 @@ _TEMPLATE = {
     }
 }
 # A margin that is too small grows by itself, but Plotly then draws the whole chart a second time.
-_MARGIN = {"l": 52, "r": 14, "b": 46}
-_TOP_MARGIN, _HEADING_HEIGHT = 40, 60
+_MARGIN = {"l": 56, "r": 24, "t": 44, "b": 50}
+_HEADING_HEIGHT = 60
 
 
 class Heading(NamedTuple):
@@ -77,11 +77,12 @@ def figure(
     **layout: Any,
 ) -> go.Figure:
     """A figure in the house style, with a line that says how to read it."""
+    margin = _MARGIN | (margin or {})
     house = {
         "template": _TEMPLATE,
         "title": {"text": escape(title), "subtitle": {"text": escape(how_to_read)}},
         "height": height + _HEADING_HEIGHT,
-        "margin": _MARGIN | {"t": _TOP_MARGIN + _HEADING_HEIGHT} | (margin or {}),
+        "margin": margin | {"t": margin["t"] + _HEADING_HEIGHT},
         "plot_bgcolor": _CLEAR,
     }
     return go.Figure(list(traces), house | layout)
@@ -102,7 +103,7 @@ def take_heading(chart: go.Figure) -> Heading:
     heading = Heading(layout.title.text, layout.title.subtitle.text)
     layout.title = None
     layout.paper_bgcolor = _CLEAR
-    layout.margin.t = _TOP_MARGIN
+    layout.margin.t -= _HEADING_HEIGHT
     layout.height -= _HEADING_HEIGHT
     return heading
 

@@ -81,8 +81,8 @@ def test_a_thousand_variables_are_grouped_and_can_be_drilled_into(visitor, folde
     visitor.page.get_by_role("button", name="All layers").click()
     expect(visitor.rows("heatmap")).to_have_count(25)
     visitor.settles()
-    visitor.drag("heatmap", (0.01, 0.01), (0.99, 0.03))
-    visitor.sees_rows("heatmap", names[:40])
+    visitor.drag("heatmap", (0.01, 0.01), (0.99, 0.11))
+    expect(visitor.page).to_have_url(re.compile("depth=0-119"))
 
 
 def test_stat_tap_variables_and_step_can_be_chosen(visitor, folder):

@@ -26,11 +26,12 @@ def test_a_real_log_draws_on_every_page(visitor, expected):
     visitor.open("Compare", run=expected["name"], **{"with": "hf-trainer"})
     if expected["name"] == "gan-grad-norms":
         visitor.sidebar.get_by_text("Other logs").click()
-        visitor.type("Gradient tags", "meta/gradient/<var>/norm/value")
+        visitor.type("Add a tag pattern", "meta/gradient/<var>/norm/value")
         visitor.reads("3 variables")
     variables = expected["gradient_variables"]
-    for title in PAGES:
-        visitor.go_to(title)
+    for title in reversed(PAGES):
+        if title != "Compare":
+            visitor.go_to(title)
         expect(visitor.page.locator(".gw-title")).to_have_text(expected["name"])
         expect(visitor.main.locator(".gw-banner.gw-error:not(.gw-verdict)")).to_have_count(0)
         if not variables:

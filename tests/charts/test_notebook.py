@@ -34,6 +34,14 @@ def test_the_global_norm_is_drawn_before_and_after_the_chain(run):
     assert [shape.y0 for shape in figure.layout.shapes] == [3]
 
 
+def test_a_clip_that_seldom_acts_is_a_dot_for_each_time(tmp_path):
+    norms = steady()
+    norms[[30, 70]] *= 10
+    run = gw.open_run(write_run(tmp_path, norms, chain=[gw.GlobalNormClip(5)]).parent)
+    dots = by_name(charts.global_norm(run))["after the chain"]
+    assert (dots.mode, list(dots.x)) == ("markers", [30, 70])
+
+
 def test_a_short_run_has_a_cell_for_each_value_in_depth_order(run):
     [cells] = charts.heatmap(run, ".*/kernel").data
     assert list(cells.y) == ["dense_0/kernel", "dense_1/kernel", "dense_2/kernel"]
