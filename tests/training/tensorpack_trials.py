@@ -94,14 +94,14 @@ def own_classes(lib, optimizer):
     return lib.apply_grad_processors(lib.ProxyOptimizer(optimizer), [Halve("fc0/.*")])
 
 
-def around_accumulation(lib, optimizer):
+def inside_accumulation(lib, optimizer):
     optimizer = lib.VariableAssignmentOptimizer(optimizer, lambda v: v * 0.9)
-    optimizer = lib.AccumGradOptimizer(optimizer, 2)
-    return lib.VariableAssignmentOptimizer(optimizer, lambda v: tf.clip_by_value(v, -0.5, 0.5))
+    optimizer = lib.VariableAssignmentOptimizer(optimizer, lambda v: tf.clip_by_value(v, -0.5, 0.5))
+    return lib.AccumGradOptimizer(optimizer, 2)
 
 
 TRIALS = RECIPES | {
-    "wrappers around accumulation": Recipe(("fc0", "fc1"), around_accumulation),
+    "wrappers inside accumulation": Recipe(("fc0", "fc1"), inside_accumulation),
     "own classes": Recipe(("fc0", "fc1"), own_classes, optimizer="momentum"),
     "frozen layer": Recipe(
         ("fc0", "fc1"),
@@ -110,6 +110,7 @@ TRIALS = RECIPES | {
                 lib.FilterNoneGrad(),
                 lib.ScaleGradient([("fc0/W", 0), ("fc0/.*", 3)], verbose=False),
                 lib.GlobalNormClip(1),
+                lib.SummaryGradient(collections=["gradients"]),
             ]
         ),
         optimizer="momentum",
@@ -119,11 +120,21 @@ TRIALS = RECIPES | {
 UNWATCHED = ("gan, checked", "detection", "pruning")
 
 
-def train(recipe, lib, use_resource, folder=None):
+def order_tensorpacks_counter(graph):
+    """Its accumulator's test of the counter races with the increment, so results would vary."""
+    for operation in graph.get_operations():
+        if operation.name == "AccumGradOptimizer/FloorMod":
+            read = operation.inputs[0].op
+            (increment,) = [u for u in read.inputs[0].consumers() if "AssignAdd" in u.type]
+            read._add_control_input(increment)
+
+
+def train(recipe, lib, *, use_resource, folder=None):
     """As a TF1 project does: a Saver, then a finalized graph. With a `folder`, watched."""
     with tf.Graph().as_default() as graph:
         model = network.GraphNetwork(recipe, lib, use_resource=use_resource)
         saver, initialize = v1.train.Saver(), v1.global_variables_initializer()
+        order_tensorpacks_counter(graph)
         graph.finalize()
     with v1.Session(graph=graph) as session, contextlib.ExitStack() as stack:
         session.run(initialize)
@@ -144,10 +155,10 @@ def train(recipe, lib, use_resource, folder=None):
         }
 
 
-def attempt(*arguments):
+def attempt(recipe, lib, **options):
     """One broken trial must not fail the tests of all the others."""
     try:
-        return train(*arguments)
+        return train(recipe, lib, **options)
     except Exception:
         return {"error": traceback.format_exc()}
 
@@ -157,11 +168,14 @@ def main(folder):
     warnings.simplefilter("error", gw.GradWatchWarning)
     warnings.filterwarnings("ignore", r".*'\^(actor|critic)/")
     results = {"names": {"tensorpack": set(vars(theirs())), "gradwatch": set(vars(ours()))}}
+    tensorpack = completed(theirs())
     for name, recipe in TRIALS.items():
-        results[name, "tensorpack"] = attempt(recipe, completed(theirs()), True)
-        results[name, "reference"] = attempt(recipe, ours(), False, folder / name)
+        results[name, "tensorpack"] = attempt(recipe, tensorpack, use_resource=True)
+        results[name, "reference"] = attempt(
+            recipe, ours(), use_resource=False, folder=folder / name
+        )
     for name in UNWATCHED:
-        results[name, "resource"] = attempt(TRIALS[name], ours(), True)
+        results[name, "resource"] = attempt(TRIALS[name], ours(), use_resource=True)
     (folder / "results.pickle").write_bytes(pickle.dumps(results))
 
 

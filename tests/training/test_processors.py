@@ -297,25 +297,15 @@ WRAPPERS = {
 
 
 def nested_by_hand(order, name, factors):
-    """Real nesting: each wrapper is a function that calls the one inside it."""
-    weight, pending = np.array(WEIGHTS[name]), []
-
-    def call(depth, gradient):
-        if depth < 0:
-            weight[...] -= gradient
-        elif order[depth] == "AccumGradOptimizer":
-            pending.append(gradient)
-            if len(pending) == 2:
-                call(depth - 1, pending.pop() + pending.pop())
-        else:
-            call(depth - 1, gradient)
-            if order[depth] == "PostProcessOptimizer":
-                weight[...] *= 0.5
-            elif weight.ndim == 2:
-                weight[...] = np.clip(weight, -1, 1)
-
-    for factor in factors:
-        call(len(order) - 1, given(name, factor))
+    """The functions follow real updates only, wherever the accumulation is. The innermost first."""
+    weight = np.array(WEIGHTS[name])
+    for pair in np.reshape(factors, (-1, 2)):
+        weight = weight - given(name, pair.sum())
+        for wrapper in order:
+            if wrapper == "PostProcessOptimizer":
+                weight = weight * 0.5
+            elif wrapper == "VariableAssignmentOptimizer" and weight.ndim == 2:
+                weight = np.clip(weight, -1, 1)
     return weight
 
 
