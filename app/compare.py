@@ -9,6 +9,8 @@ from gradwatch.charts.text import STAT_NAMES, printable
 from gradwatch.runs import Run
 from gradwatch.runs.overview import outline
 
+_TABS = {"model": "Whole model", "variable": "One variable", "all": "Variable by variable"}
+
 
 def draw(scene: Scene) -> None:
     runs = {scene.name: scene.run}
@@ -21,11 +23,17 @@ def draw(scene: Scene) -> None:
     steps = url.span("steps", range(-(2**62), 2**62))
     if len(runs) > 1:
         _differences(runs)
-    for column in ("global_norm", "loss"):
-        show.over_steps(comparison.column_across(runs, column, steps), column)
-    if scene.variables:
-        _by_variable(scene, runs, steps)
     show.notices(scene.outline)
+    if not scene.variables:
+        _whole_model(runs, steps)
+        return
+    with url.tabs("tab", _TABS) as tab:
+        if tab == "model":
+            _whole_model(runs, steps)
+        elif tab == "variable":
+            _one_variable(scene, runs, steps)
+        else:
+            _all_variables(scene, runs, steps)
 
 
 def _pick_others(scene: Scene) -> list[str]:
@@ -58,11 +66,20 @@ def _differences(runs: dict[str, Run]) -> None:
     show.download(table.reset_index(allow_duplicates=True), "differences")
 
 
-def _by_variable(scene: Scene, runs: dict[str, Run], steps: range | None) -> None:
+def _whole_model(runs: dict[str, Run], steps: range | None) -> None:
+    for column in ("global_norm", "loss"):
+        show.over_steps(comparison.column_across(runs, column, steps), column)
+
+
+def _one_variable(scene: Scene, runs: dict[str, Run], steps: range | None) -> None:
     with st.container(horizontal=True):
         stat = url.choice("Stat", "stat", scene.outline.stats, STAT_NAMES.__getitem__)
         variable = url.choice("Variable", "var", scene.variables, printable)
     show.over_steps(comparison.variable_across(runs, variable, stat, steps), "variable")
+
+
+def _all_variables(scene: Scene, runs: dict[str, Run], steps: range | None) -> None:
+    stat = url.choice("Stat", "stat", scene.outline.stats, STAT_NAMES.__getitem__)
     medians = comparison.recent_medians(runs, scene.variables, stat, steps)
     show.chart(comparison.depth_across(medians, stat), "depth")
     # The space keeps a run named "variable" apart from the first column.

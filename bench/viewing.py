@@ -146,7 +146,10 @@ def _actions(page: Page) -> dict[str, Callable[[], None]]:
 
 
 def interactions(browser: Browser, root: Path, rounds: int) -> Iterator[Row]:
-    write_run(root, 500, 50_000)
+    file = write_run(root / "first", 500, 50_000).path
+    # For the Compare page, which reads it as a run of its own.
+    (root / "second").mkdir()
+    (root / "second" / file.name).hardlink_to(file)
     times: dict[str, list[float]] = defaultdict(list)
     for _ in range(rounds):
         with gradwatch(root) as url, browser.new_context(viewport=WINDOW) as context:

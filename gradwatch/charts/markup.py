@@ -77,7 +77,7 @@ def title(name: str, run: Outline) -> str:
         facts.append(run.phases[-1].optimizer.name)
     facts += [counted(len(run.restarts), "restart")] if run.restarts else []
     facts += [] if run.ours else ["another tool's log"]
-    return _div("title", escape(name)) + _div("quiet", escape(" · ".join(facts)))
+    return _div("run", _div("title", escape(name)) + _div("quiet", escape(" · ".join(facts))))
 
 
 def verdict(findings: Sequence[Finding], run: Outline) -> str:

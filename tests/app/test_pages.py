@@ -125,9 +125,14 @@ def test_runs_are_compared_and_picked(visitor, folder):
     differences = visitor.page.locator(".gw-table")
     expect(differences).to_contain_text("chainGlobalNormClip(global_norm=5.0)none")
     expect(differences).to_contain_text("optimizerSGDAdam")
+    assert len(visitor.traces("global_norm")) == 2
+    visitor.page.get_by_role("tab", name="One variable").click()
     ours, theirs = sorted(trace["y"] for trace in visitor.traces("variable").values())
     np.testing.assert_allclose(theirs, np.multiply(ours, 10), 1e-6)
-    assert len(visitor.traces("global_norm")) == len(visitor.traces("depth")) == 2
+    visitor.page.get_by_role("tab", name="Variable by variable").click()
+    assert len(visitor.traces("depth")) == 2
+    medians = pd.read_csv(visitor.download("medians.csv"), index_col=0)
+    np.testing.assert_allclose(medians.iloc[:, 0], np.median(steady(), axis=0))
     visitor.choose("Run", b)
     expect(visitor.page.locator(".gw-title")).to_have_text(b)
     assert visitor.view["run"] == [b]
