@@ -3,13 +3,18 @@
 from importlib import import_module
 from types import ModuleType
 
+from gradwatch.chain.problems import wrong_backend
+
 
 def load_training(module: str, purpose: str) -> ModuleType:
     """Import `gradwatch.training.<module>`; `purpose` says who needs it if that fails."""
     try:
         return import_module(f"gradwatch.training.{module}")
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in ("tensorflow", "keras"):
+        package = (error.name or "").partition(".")[0]
+        if package in ("jax", "torch", "openvino"):  # Keras imports the backend that it is set to
+            raise wrong_backend(package) from None
+        if package not in ("tensorflow", "keras"):
             raise
         raise ModuleNotFoundError(
             f"{purpose} needs TensorFlow, which is not installed: run `pip install tensorflow`. "

@@ -34,6 +34,13 @@ class NonFiniteGradientError(FloatingPointError):
         self.batch = batch
 
 
+def wrong_backend(backend: str) -> RuntimeError:
+    return RuntimeError(
+        f"gradwatch records only on Keras's TensorFlow backend, and this is {backend!r}. "
+        "Set KERAS_BACKEND=tensorflow before importing Keras."
+    )
+
+
 def warn(message: str) -> None:
     """Warn, pointing at the user's own line however deep in a framework we are."""
     level = 1

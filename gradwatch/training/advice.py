@@ -82,7 +82,7 @@ class Advice:
         )
         if check.action == "raise":
             raise RuntimeError(
-                f"CheckGradient('raise') cannot raise from inside XLA, which drops assertions. {fix}"
+                f"CheckGradient cannot raise from inside XLA, which drops assertions. {fix}"
             )
         if self._is_new("xla"):
             warn(

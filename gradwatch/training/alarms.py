@@ -101,7 +101,7 @@ class Alarms:
         )
 
     def audit(self, step: int, *, urgent: bool) -> tuple[Audit | None, str | None]:
-        """An audit if one is owed, and a warning if it newly finds damage that would stay hidden."""
+        """An audit if one is owed, and a warning if it finds damage that would stay hidden."""
         urgent = urgent or self.tripped
         if not self._unaudited or (not urgent and time.monotonic() < self._next_audit):
             return None, None

@@ -162,7 +162,8 @@ def locate(trainee: Trainee, initial_step: int | None) -> Start:
 def _current(steps: Records) -> Records:
     """Without the steps that a later attempt superseded."""
     least_later = np.minimum.accumulate(steps["step"][::-1])[::-1]
-    return steps[np.append(steps["step"][:-1] < least_later[1:], True)]
+    current: Records = steps[np.append(steps["step"][:-1] < least_later[1:], True)]
+    return current
 
 
 def _phases(steps: Records) -> list[Records]:

@@ -11,6 +11,7 @@ from gradwatch.training.hook import Hook
 from gradwatch.training.losses import LossListener, Weighted
 from gradwatch.training.marks import Mark
 from gradwatch.training.names import first_copy
+from gradwatch.training.patches import unconverted
 from gradwatch.training.ring import Memory, Ring
 
 _LEAST_CAPACITY = 8192
@@ -29,17 +30,13 @@ class BatchNotes:
         self.ring = Ring(memory, _COLUMNS * len(optimizers), max(_LEAST_CAPACITY, least_room))
 
     def wrap(self, train_step: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        begin = tf.autograph.experimental.do_not_convert(self.listener.begin)
-        end = tf.autograph.experimental.do_not_convert(self._end)
-
-        # Left open to AutoGraph, which `tf_keras` applies to the user's `train_step` through this.
         def noted_train_step(data: Any) -> Any:
-            begin()
+            self.listener.begin()
             logs = train_step(data)
-            end(logs)
+            self._end(logs)
             return logs
 
-        return noted_train_step
+        return unconverted(noted_train_step)
 
     def _end(self, logs: Any) -> None:
         losses = self.listener.end(logs, self._optimizers)

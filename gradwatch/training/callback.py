@@ -26,6 +26,8 @@ class GradWatch(keras.callbacks.Callback):  # type: ignore[misc]
     the optimizer's own counter cannot. `verbose=False` silences the lines about a NaN.
     """
 
+    _frame: FitFrame
+
     def __init__(
         self,
         logdir: str | os.PathLike[str],

@@ -1,5 +1,6 @@
 """What a detail step adds to the norms: more stats of each gradient, and its histogram."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +10,9 @@ import tensorflow as tf
 
 from gradwatch.events.block import HISTOGRAM_BINS, HISTOGRAM_SAMPLE
 from gradwatch.training import tensors
+from gradwatch.training.bundles import Bundles, fill_in, join
 from gradwatch.training.flow import Flow
 from gradwatch.training.names import backing
-from gradwatch.training.tensors import Bundles
 
 # The columns of `gradient_details`. The histogram's bins follow them.
 GRADIENT_COLUMNS = ("abs_sum", "max_abs", "nonzero_count", "nan_count", "inf_count", "top_exponent")
@@ -19,6 +20,8 @@ GRADIENT_WIDTH = len(GRADIENT_COLUMNS) + HISTOGRAM_BINS
 
 # A sparse gradient up to this size is simply made dense on a detail step.
 _LARGE_TABLE = 1 << 16
+# Among a histogram's columns, which start with the top exponent.
+_ZERO_BIN = 1
 _FLOAT64_BIAS = 1023
 _FLOAT64_NON_FINITE = 2047
 
@@ -43,7 +46,7 @@ def gradient_details(flow: Flow) -> tf.Tensor:
         return nothing
     flow = flow.unscaled()
     elements = [detail_elements(flow, name) for name in names]
-    bundles = Bundles.of(elements)
+    bundles = Bundles(elements, padded=True)
     magnitudes = [tf.abs(tensors.measurable(matrix)) for matrix in bundles.stack(elements)]
 
     def by_variable(results: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -64,9 +67,12 @@ def gradient_details(flow: Flow) -> tf.Tensor:
     )
     largest = by_variable([tf.reduce_max(m, 1) for m in magnitudes])
     nonzero = by_variable([_count(tf.not_equal(m, 0)) for m in magnitudes])
-    histograms = bundles.collect([_histogram(sample(m)) for m in magnitudes])
+    by_width = itertools.groupby(map(sample, magnitudes), lambda rows: rows.shape.as_list()[1])
+    histograms = bundles.collect([_histogram(join(list(samples))) for _, samples in by_width])
+    if any(bundles.paddings()):
+        histograms -= np.outer(bundles.paddings(), np.arange(1 + HISTOGRAM_BINS) == _ZERO_BIN)
     rows = tf.concat([tf.stack([sums, largest, nonzero, nans, infs], 1), histograms], 1)
-    return tensors.fill_in(rows, flow.places(names), nothing)
+    return fill_in(rows, flow.places(names), nothing)
 
 
 def _count(mask: tf.Tensor) -> tf.Tensor:
@@ -75,7 +81,7 @@ def _count(mask: tf.Tensor) -> tf.Tensor:
 
 
 def sample(matrix: tf.Tensor) -> tf.Tensor:
-    """At most HISTOGRAM_SAMPLE of each row's elements, as float64. NaN pads a row of unknown size."""
+    """Up to HISTOGRAM_SAMPLE elements of each row, as float64. NaN pads a row of unknown size."""
     size = matrix.shape.as_list()[1]
     if size is None:
         length = tf.shape(matrix, tf.int64)[1]

@@ -67,7 +67,7 @@ class Drain:
         atexit.register(self.close)
 
     def after_steps(self, count: int) -> None:
-        """Waits for the device only if a ring is filling up, which a timed drain mostly prevents."""
+        """Waits for the device only if a ring is filling up, which timed drains make rare."""
         self._steps += count
         in_step = self._steps % _STEPS_BETWEEN_WORKER_CHECKS < count
         if self._steps - self._steps_drained >= self._steps_that_fit or (

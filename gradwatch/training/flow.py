@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from gradwatch.events.block import ABSENT
 from gradwatch.training import tensors
+from gradwatch.training.bundles import fill_in
 from gradwatch.training.names import backing
 from gradwatch.training.norms import careful_norms, norms
 from gradwatch.training.tensors import Gradient
@@ -78,14 +79,14 @@ class Flow:
         if not fresh:
             return flow
         measured = norms([tensors.elements(g) for g in fresh.values()])
-        return replace(flow, norms=tensors.fill_in(measured, self.places(fresh), self.norms))
+        return replace(flow, norms=fill_in(measured, self.places(fresh), self.norms))
 
     def without(self, names: Collection[str]) -> "Flow":
         gone = set(names) & set(self.gradients)
         if not gone:
             return self
         kept = {name: g for name, g in self.gradients.items() if name not in gone}
-        marked = tensors.fill_in(absent(len(gone)), self.places(gone), self.norms)
+        marked = fill_in(absent(len(gone)), self.places(gone), self.norms)
         return replace(self, gradients=kept, norms=marked)
 
     def shrunk(self, names: Sequence[str], factors: tf.Tensor) -> "Flow":
@@ -120,7 +121,7 @@ class Flow:
         new = {name: tensors.multiply(present[name], factor) for name, factor in factors.items()}
         if any(tensors.is_half(g) for g in new.values()):
             return self.changed(new)  # rounding to half precision moves the norm
-        marked = tensors.fill_in(derived, self.places(new), self.norms)
+        marked = fill_in(derived, self.places(new), self.norms)
         return replace(self, gradients={**self.gradients, **new}, norms=marked)
 
 

@@ -17,7 +17,7 @@ from gradwatch.training.advice import Advice
 from gradwatch.training.front import Adjustments, Call, Front, innermost
 from gradwatch.training.layout import Layout
 from gradwatch.training.names import Names, backing, first_copy, forward_order
-from gradwatch.training.patches import Patches
+from gradwatch.training.patches import Patches, unconverted
 from gradwatch.training.ring import current_graph
 from gradwatch.training.state import Settings, State
 from gradwatch.training.step import Replicas, Step, sum_over_replicas
@@ -175,7 +175,7 @@ def _whole(variable: Any) -> Any:
 def _interceptor(optimizer: Any, method: str) -> types.MethodType:
     """A bound method, which copying or pickling binds to the copy and not to the original."""
 
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    @unconverted
     def intercept(self: Any, *args: Any, **kwargs: Any) -> Any:
         hook = Hook.find(self)
         if hook is None or id(self) not in hook.fronts:

@@ -9,6 +9,8 @@ import keras
 import tensorflow as tf
 from tensorflow.python.ops import control_flow_util
 
+from gradwatch.chain.problems import wrong_backend
+
 ALL_REDUCE = "_all_reduce_sum_gradients"
 CLIP = "_clip_gradients"
 DECAY = "_apply_weight_decay"
@@ -25,12 +27,8 @@ _KERAS_NAMES = (
 
 
 def check_backend() -> None:
-    backend = keras.backend.backend()
-    if backend != "tensorflow":
-        raise RuntimeError(
-            f"gradwatch records only on Keras's TensorFlow backend, and this is {backend!r}. "
-            "Set KERAS_BACKEND=tensorflow before importing Keras."
-        )
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise wrong_backend(backend)
 
 
 def check_keras_optimizer(optimizer: Any) -> None:
@@ -82,7 +80,7 @@ def accumulator(optimizer: Any, variable: Any) -> Any:
 
 def legacy_loss_tracker(model: Any) -> Any:
     """`tf_keras` leaves this out of `model.metrics` until the first step."""
-    return getattr(getattr(model, "compiled_loss", None), "_loss_metric", None)
+    return getattr(getattr(model, "compiled_loss", None), "_total_loss_mean", None)
 
 
 def legacy_build(optimizer: Any, variables: list[Any]) -> None:

@@ -4,11 +4,11 @@ A step with no check, no accumulation and no loss scaler then has no branch arou
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
-Condition = tf.Tensor | bool
+Condition: TypeAlias = tf.Tensor | bool
 
 
 def both(a: Condition, b: Condition) -> Condition:
@@ -38,7 +38,7 @@ def run_if(
     action: Callable[[], list[Any]],
     otherwise: Callable[[], list[Any]] = list,
 ) -> list[Any]:
-    """Run an action for its effects. In graph mode, what must follow depends on the ops returned."""
+    """Run an action for its effects. In graph mode, what follows must wait for the result."""
     if isinstance(condition, bool) or tf.executing_eagerly():
         return operations(action() if condition else otherwise())
 

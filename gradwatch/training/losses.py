@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from gradwatch.training import internals
 from gradwatch.training.front import innermost
-from gradwatch.training.patches import Patches
+from gradwatch.training.patches import Patches, unconverted
 
 # A loss, and its weight against other replicas'.
 Weighted = tuple[Any, Any]
@@ -33,11 +33,10 @@ class LossListener:
         self._thread = threading.local()
 
     def listen(self, patches: Patches, model: Any, optimizers: Mapping[str, Any]) -> None:
-        trackers = {id(m): m for m in [*model.metrics, internals.legacy_loss_tracker(model)]}
-        for metric in trackers.values():
-            if type(metric).__name__ == "Mean":
-                patches.set(metric, "update_state", self._on_update(metric))
-                patches.set(metric, "result", self._on_result(metric))
+        self._model, self._trackers = model, _trackers(model)
+        for metric in self._trackers.values():
+            patches.set(metric, "update_state", self._on_update(metric))
+            patches.set(metric, "result", self._on_result(metric))
         for optimizer in optimizers.values():
             if hasattr(optimizer, "scale_loss"):
                 patches.set(optimizer, "scale_loss", self._on_scale(optimizer))
@@ -48,7 +47,11 @@ class LossListener:
     def end(self, logs: Any, optimizers: Mapping[str, Any]) -> list[Weighted | None]:
         """The loss that each of `optimizers` minimised, if it can be told."""
         heard, self._thread.heard = self._thread.heard, None
-        logs = logs if isinstance(logs, Mapping) else {}
+        # What the step returns could be the running mean of a tracker that it has only just made.
+        trusted = (
+            isinstance(logs, Mapping) and _trackers(self._model).keys() <= self._trackers.keys()
+        )
+        logs = logs if trusted else {}
         return [_loss(heard, logs, name, optimizer) for name, optimizer in optimizers.items()]
 
     def _heard(self) -> _Heard:
@@ -61,7 +64,7 @@ class LossListener:
             self._heard().inputs.setdefault(metric.name, []).append((values, sample_weight))
             return original(values, sample_weight=sample_weight)
 
-        return _unconverted(update_state)
+        return unconverted(update_state)
 
     def _on_result(self, metric: Any) -> Callable[..., Any]:
         original = metric.result
@@ -71,7 +74,7 @@ class LossListener:
             self._heard().results.append((value, metric.name))
             return value
 
-        return _unconverted(result)
+        return unconverted(result)
 
     def _on_scale(self, optimizer: Any) -> Callable[..., Any]:
         original = optimizer.scale_loss
@@ -80,12 +83,12 @@ class LossListener:
             self._heard().scaled.setdefault(id(innermost(optimizer)), []).append((loss, None))
             return original(loss)
 
-        return _unconverted(scale_loss)
+        return unconverted(scale_loss)
 
 
-def _unconverted(func: Callable[..., Any]) -> Callable[..., Any]:
-    wrapped: Callable[..., Any] = tf.autograph.experimental.do_not_convert(func)
-    return wrapped
+def _trackers(model: Any) -> dict[int, Any]:
+    metrics = [*model.metrics, internals.legacy_loss_tracker(model)]
+    return {id(metric): metric for metric in metrics if type(metric).__name__ == "Mean"}
 
 
 def _loss(heard: _Heard, logs: Mapping[str, Any], name: str, optimizer: Any) -> Weighted | None:

@@ -77,7 +77,7 @@ def _scalar(name: str, value: Any) -> Any:
         )
     if tf.is_symbolic_tensor(value):
         raise TypeError(
-            f"watcher.step got {name!r} as a node of a graph. Pass what session.run returned for it."
+            f"watcher.step got {name!r} as a node of a graph. Pass what session.run returned."
         )
     value = tf.convert_to_tensor(value) if tf.is_tensor(value) else np.asarray(value)
     numeric = value.dtype != tf.string if tf.is_tensor(value) else value.dtype.kind not in "OSU"

@@ -46,7 +46,7 @@ def make_front(optimizer: Any) -> Front:
 
 
 def optimizers_in(model: Any) -> dict[str, Any]:
-    """The optimizers among a model's attributes, by name. A loss scaler stands for its inner one."""
+    """The optimizers among a model's attributes, by name. A loss scaler hides its inner one."""
     found: dict[str, Any] = {}
     for name, value in vars(model).items():
         if isinstance(value, Mapping | list | tuple):

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from gradwatch.training.tensors import Bundles, arrange, branch, measurable
+from gradwatch.training.bundles import Bundles, arrange
+from gradwatch.training.tensors import branch, measurable
 
 # Up to this size, the careful way costs no more than the fast one. Gradients that are exactly
 # zero are mostly small ones, and would otherwise send all the others down the careful way.
@@ -18,7 +19,8 @@ _SAFE_MEAN_SQUARE = 1e-31
 
 def norms(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     """The norm of each, as one float64 vector."""
-    small, large = [], []
+    small: list[int] = []
+    large: list[int] = []
     for index, tensor in enumerate(tensors):
         size = tensor.shape.num_elements()
         careful = tensor.dtype != tf.float32 or (size is not None and size <= _SMALL)
@@ -40,7 +42,7 @@ def _fast_norms(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 def careful_norms(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    bundles = Bundles.of(tensors)
+    bundles = Bundles(tensors, padded=True)
     return bundles.collect([row_norms(matrix) for matrix in bundles.stack(tensors)])
 
 

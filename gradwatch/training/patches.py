@@ -1,8 +1,18 @@
 """Replace attributes on instances, and put them back."""
 
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+import tensorflow as tf
 
 _MISSING = object()
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def unconverted(function: _Function) -> _Function:
+    """Keep AutoGraph out of a function of ours, as it stays out of those of Keras."""
+    wrapped: _Function = tf.autograph.experimental.do_not_convert(function)
+    return wrapped
 
 
 class Patches:

@@ -31,7 +31,7 @@ class Memory:
                 return tf.Variable(value(), trainable=False)
 
         if self.graph is None:
-            # Strategies, traces and variable creators all belong to a thread, so a new one has none.
+            # Strategies, traces and variable creators belong to a thread, so a new one has none.
             with ThreadPoolExecutor(1) as thread:
                 return thread.submit(create).result()
         with tf.init_scope(), tf.name_scope("gradwatch"):

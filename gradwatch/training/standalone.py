@@ -11,11 +11,13 @@ from gradwatch.chain.problems import warn
 from gradwatch.training import internals, tensors
 from gradwatch.training.flow import Flow
 from gradwatch.training.names import Names, backing
+from gradwatch.training.patches import unconverted
 from gradwatch.training.stages import run_stage
 
 _NEED_AN_OPTIMIZER = (p.CheckGradient, p.ScaleUpdate, p.SummaryGradient, p.PrintGradient)
 
 
+@unconverted
 def process(processor: p.GradientProcessor, grads_and_vars: p.GradsAndVars) -> p.GradsAndVars:
     internals.check_backend()
     if is_builtin(processor) and isinstance(processor, _NEED_AN_OPTIMIZER):
@@ -34,6 +36,7 @@ def process(processor: p.GradientProcessor, grads_and_vars: p.GradsAndVars) -> p
     return [(gradient, flow.variables[name]) for name, gradient in flow.gradients.items()]
 
 
+@unconverted
 def compute_mean_abs_norm(grads_and_vars: Iterable[tuple[Any, Any]]) -> tuple[Any, Any]:
     """`(mean_abs_grad, mean_abs_weight)`, as scalar tensors.
 

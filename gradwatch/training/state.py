@@ -1,4 +1,4 @@
-"""All that one hook keeps on the device. A compiled step holds on to it, so it outlives a watcher."""
+"""What one hook keeps on the device. A compiled step holds on to it, so it outlives a watcher."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -108,10 +108,10 @@ class Step:
             update = replace(update, strategy=self.replicas.strategy, by_replica=self.replicas.own)
         if self.layout.own_accumulation and not self.layout.only_observes:
             first += run_if(both(allowed, negate(overflow)), update.accumulate_dropped)
-        results = []
+        call_optimizer, results = update.prepare(), []
 
         def apply() -> list[Any]:
-            results.append(update.apply())
+            results.append(call_optimizer())
             return results
 
         def skip() -> list[Any]:

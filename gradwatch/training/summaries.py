@@ -8,9 +8,9 @@ import tensorflow as tf
 from gradwatch.events.block import Floats
 from gradwatch.events.writer import Histogram
 from gradwatch.training import tensors
+from gradwatch.training.bundles import Bundles, fill_in
 from gradwatch.training.details import count_bins, detail_elements, sample
 from gradwatch.training.flow import Flow
-from gradwatch.training.tensors import Bundles
 
 _BUCKETS = 16
 # The least element, the greatest, the sum, the norm, and then the buckets.
@@ -26,11 +26,11 @@ def summary_rows(flow: Flow, names: Sequence[str]) -> tf.Tensor:
         return nothing
     chosen = [names[place] for place in places]
     elements = [detail_elements(flow, name) for name in chosen]
-    bundles = Bundles.of(elements)
+    bundles = Bundles(elements)
     parts = [_describe(tensors.measurable(matrix)) for matrix in bundles.stack(elements)]
     ranges, counts = (bundles.collect(column) for column in zip(*parts, strict=True))
     rows = tf.concat([ranges, flow.norms_of(chosen)[:, None], counts], 1)
-    return tensors.fill_in(rows, places, nothing)
+    return fill_in(rows, places, nothing)
 
 
 def _describe(matrix: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -45,7 +45,7 @@ def _describe(matrix: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def read_summary(row: Floats, size: int) -> tuple[float, Histogram | None]:
-    """The RMS, and the histogram unless the gradient was non-finite. Counts are scaled to `size`."""
+    """The RMS, and a finite gradient's histogram, with its counts scaled to `size`."""
     low, high, total, norm, *counts = row.tolist()
     rms = norm / math.sqrt(size)
     if not math.isfinite(norm) or not sum(counts):

@@ -1,18 +1,13 @@
 """Arithmetic that treats dense and sparse gradients alike, and never makes a sparse one dense."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
-import numpy as np
 import tensorflow as tf
 
 from gradwatch.training import internals
 
-Gradient = tf.Tensor | tf.IndexedSlices
-
-_BUNDLE_ELEMENTS = 1 << 20
+Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices
 
 
 def as_gradient(value: Any, variable: tf.Variable) -> Gradient:
@@ -65,7 +60,9 @@ def multiply(gradient: Gradient, factor: tf.Tensor | float) -> Gradient:
 
 def dense(gradient: Gradient, variable: tf.Variable) -> tf.Tensor:
     if isinstance(gradient, tf.IndexedSlices):
-        summed = tf.math.unsorted_segment_sum(gradient.values, gradient.indices, variable.shape.as_list()[0])
+        summed = tf.math.unsorted_segment_sum(
+            gradient.values, gradient.indices, variable.shape.as_list()[0]
+        )
         return tf.reshape(summed, variable.shape)
     return gradient
 
@@ -86,56 +83,3 @@ def branch(condition: tf.Tensor, if_true: Callable[[], Any], if_false: Callable[
     if tf.executing_eagerly():
         return if_true() if condition else if_false()
     return tf.compat.v1.cond(condition, if_true, if_false, strict=True)
-
-
-@dataclass(frozen=True)
-class Bundles:
-    """Tensors of one shape, stacked as the rows of one matrix.
-
-    Models have many variables but few shapes, so a stat along the rows takes a handful of ops for
-    each shape and none for each variable. That is what keeps tracing and kernel launches cheap.
-    """
-
-    groups: tuple[tuple[int, ...], ...]
-
-    @classmethod
-    def of(cls, tensors: Sequence[tf.Tensor]) -> "Bundles":
-        alike: defaultdict[object, list[int]] = defaultdict(list)
-        for index, tensor in enumerate(tensors):
-            known = tensor.shape.is_fully_defined()
-            alike[(tuple(tensor.shape.as_list()), tensor.dtype) if known else index].append(index)
-        groups: list[tuple[int, ...]] = []
-        for members in alike.values():
-            length = max(1, _BUNDLE_ELEMENTS // (tensors[members[0]].shape.num_elements() or 1))
-            groups += [tuple(members[i : i + length]) for i in range(0, len(members), length)]
-        return cls(tuple(groups))
-
-    def stack(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        matrices = []
-        for group in self.groups:
-            first = tensors[group[0]]
-            joined = (
-                first if len(group) == 1 else tf.raw_ops.Pack(values=[tensors[i] for i in group])
-            )
-            size = first.shape.num_elements()
-            matrices.append(tf.reshape(joined, [len(group), -1 if size is None else size]))
-        return matrices
-
-    def collect(self, results: Sequence[tf.Tensor]) -> tf.Tensor:
-        """Each matrix's results by row, as one tensor in the tensors' first order."""
-        return arrange(results, [index for group in self.groups for index in group])
-
-
-def arrange(parts: Sequence[tf.Tensor], places: Sequence[int]) -> tf.Tensor:
-    """Join `parts`, and move row `i` to `places[i]`."""
-    joined = parts[0] if len(parts) == 1 else tf.concat(list(parts), 0)
-    return joined if list(places) == sorted(places) else tf.gather(joined, np.argsort(places))
-
-
-def fill_in(values: tf.Tensor, places: Sequence[int], base: tf.Tensor) -> tf.Tensor:
-    """`base`, with `values` as its rows at `places`."""
-    if list(places) == list(range(base.shape.as_list()[0])):
-        return values
-    sources = np.arange(base.shape.as_list()[0])
-    sources[list(places)] = base.shape.as_list()[0] + np.arange(len(places))
-    return tf.gather(tf.concat([base, values], 0), sources)

@@ -28,7 +28,8 @@ class Update:
     strategy: tf.distribute.Strategy | None = None
     by_replica: list[Any] | None = None
 
-    def apply(self) -> Any:
+    def prepare(self) -> Callable[[], Any]:
+        """The call of the optimizer. Its all-reduce refuses tensors from both sides of a branch."""
         front = self.layout.front
         if self.layout.only_observes:
             adjustments = Adjustments()
@@ -41,11 +42,14 @@ class Update:
         def on_replica(gradients: list[Any]) -> Any:
             return front.apply(self.call, list(zip(gradients, variables, strict=True)), adjustments)
 
-        with front.adjusted(adjustments):
-            if self.strategy is None:
-                return on_replica(gradients)
-            self.strategy.extended.call_for_each_replica(on_replica, args=(gradients,))
-        return None
+        def apply() -> Any:
+            with front.adjusted(adjustments):
+                if self.strategy is None:
+                    return on_replica(gradients)
+                self.strategy.extended.call_for_each_replica(on_replica, args=(gradients,))
+            return None
+
+        return apply
 
     def _processed(self) -> tuple[Pairs, Adjustments]:
         raw, final = self.passage.flows[0], self.passage.flows[self.layout.handover]

@@ -69,7 +69,6 @@ class Watcher:
         self._steps = 0
         return self
 
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def step(self, **scalars: Any) -> None:
         """Call this after each step. `loss` goes with the step, and the rest are plain scalars.
 

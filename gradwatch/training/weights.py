@@ -3,12 +3,12 @@
 import tensorflow as tf
 
 from gradwatch.events.block import ABSENT
-from gradwatch.training import internals, tensors
+from gradwatch.training import internals
+from gradwatch.training.bundles import Bundles, fill_in
 from gradwatch.training.details import is_large_table
 from gradwatch.training.flow import Flow
 from gradwatch.training.names import first_copy
 from gradwatch.training.norms import row_norms
-from gradwatch.training.tensors import Bundles
 
 WEIGHT_COLUMNS = ("norm", "abs_sum", "update_norm")
 
@@ -16,14 +16,14 @@ _CHUNK_ELEMENTS = 1 << 18
 
 
 class WeightProbe:
-    """Measures across one update. A large embedding table is never copied, so has no update norm."""
+    """Measures across one update. A large table is never copied, so it has no update norm."""
 
     def __init__(self, raw: Flow) -> None:
         self._raw = raw
         self._tables = [name for name in raw.present if is_large_table(raw, name)]
         self._names = [name for name in raw.present if not is_large_table(raw, name)]
         self._weights = [first_copy(raw.variables[name]) for name in self._names]
-        self._bundles = Bundles.of(self._weights)
+        self._bundles = Bundles(self._weights, padded=True)
 
     def before(self) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """[variables, 2] of norms and absolute sums, and the weights as they are now."""
@@ -34,18 +34,12 @@ class WeightProbe:
         stats = self._unmeasured(2)
         if rows:
             places = self._raw.places(self._tables + self._names)
-            stats = tensors.fill_in(tf.concat(rows, 0), places, stats)
+            stats = fill_in(tf.concat(rows, 0), places, stats)
         return stats, snapshot
 
     def nothing_before(self) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """What stands in for `before` on other steps. XLA wants the same shapes from both."""
-        same_shapes = internals.in_xla()
-        blanks = []
-        for group in self._bundles.groups:
-            weight = self._weights[group[0]]
-            size = weight.shape.num_elements() if same_shapes else 0
-            blanks.append(tf.zeros([len(group), size], weight.dtype.base_dtype))
-        return self._unmeasured(2), blanks
+        return self._unmeasured(2), self._bundles.blanks(empty=not internals.in_xla())
 
     def after(self, snapshot: list[tf.Tensor]) -> tf.Tensor:
         """[variables, 1] of update norms."""
@@ -53,7 +47,7 @@ class WeightProbe:
             return self.nothing_after()
         moves = [row_norms(new - old) for new, old in zip(self._read(), snapshot, strict=True)]
         places = self._raw.places(self._names)
-        return tensors.fill_in(self._bundles.collect(moves)[:, None], places, self.nothing_after())
+        return fill_in(self._bundles.collect(moves)[:, None], places, self.nothing_after())
 
     def nothing_after(self) -> tf.Tensor:
         return self._unmeasured(1)

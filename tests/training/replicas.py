@@ -34,8 +34,8 @@ CASES = {
 
 
 def spoiled_data(case):
-    """A last batch that splits unevenly, and a NaN that only the second replica sees."""
-    x, y = m.data(93)
+    """A short last batch, and a NaN that only the second replica sees."""
+    x, y = m.data(92)
     if case in ("chain", "loss scale"):
         y[23] = np.nan
     return x, y

@@ -51,7 +51,7 @@ def test_raise_holds_that_update_and_all_later_ones(tmp_path, options):
         m.fit(model, gw.GradWatch(tmp_path, processors=chain), epochs=3)
     assert (caught.value.step, caught.value.variables) == (5, ["bad/bias"])
     twin.optimizer.finalize_variable_values = lambda weights: None
-    m.fit(twin, rows=40)
+    m.fit(twin, xy=tuple(part[:40] for part in m.data()))
     m.assert_close(state(model), state(twin))
     outcomes = gw.open_run(tmp_path).steps().outcome.tolist()
     assert outcomes[:5] == ["applied"] * 5
@@ -132,7 +132,7 @@ def test_a_step_that_outlives_its_watcher_asserts_and_does_not_freeze(tmp_path):
 
 def test_with_no_watcher_xla_is_refused():
     model = m.compiled(gw.apply_grad_processors(adam(), [gw.CheckGradient()]), jit_compile=True)
-    with pytest.raises(RuntimeError, match="cannot raise from inside XLA.*GradWatch"):
+    with pytest.raises(RuntimeError, match=r"cannot raise from inside XLA.*GradWatch"):
         m.fit(model)
 
 

@@ -123,7 +123,10 @@ def test_ema_and_weight_decay_are_left_alone_and_count_in_the_update(tmp_path):
     options = {"weight_decay": 0.5, "use_ema": True, "ema_overwrite_frequency": 3}
     model, twin = (m.compiled(keras.optimizers.AdamW(0.01, **options)) for _ in range(2))
     kernels = [twin.layers[0].kernel.numpy()]
-    keep = lambda *_: kernels.append(twin.layers[0].kernel.numpy())  # noqa: E731
+
+    def keep(batch, logs):
+        kernels.append(twin.layers[0].kernel.numpy())
+
     m.fit(model, gw.GradWatch(tmp_path, detail_every=1))
     m.fit(twin, keras.callbacks.LambdaCallback(on_train_batch_end=keep))
     m.assert_identical(m.values(model.weights), m.values(twin.weights))

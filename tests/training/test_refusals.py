@@ -91,7 +91,7 @@ def test_watcher_step_takes_single_numbers_on_the_host(tmp_path):
     with gw.watch(tmp_path, sgd()) as watcher:
         with pytest.raises(ValueError, match=r"'loss' is float32 of shape \(8,\).*reduce_mean"):
             watcher.step(loss=tf.ones(8))
-        with pytest.raises(RuntimeError, match="after the tf.function"):
+        with pytest.raises(RuntimeError, match=r"after the tf\.function"):
             tf.function(lambda: watcher.step())()
 
 
@@ -123,7 +123,14 @@ def test_without_tensorflow_reading_works_and_recording_says_why():
     assert error.startswith("gradwatch.GradWatch needs TensorFlow")
 
 
-def test_another_keras_backend():
+def test_another_keras_backend(monkeypatch):
+    monkeypatch.setattr(keras.backend, "backend", lambda: "torch")
+    for attach in (lambda: gw.GradWatch("x"), lambda: gw.watch("x", object())):
+        with pytest.raises(RuntimeError, match=r"'torch'\. Set KERAS_BACKEND=tensorflow"):
+            attach()
+
+
+def test_another_keras_backend_from_the_start():
     code = """
         import gradwatch as gw
         try:

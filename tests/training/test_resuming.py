@@ -25,7 +25,7 @@ def test_unfreezing_starts_a_phase_and_supersedes_nothing(tmp_path):
     model.layers[0].trainable = model.layers[1].trainable = False
     model.compile("adam", "mse")
     m.fit(model, gw.GradWatch(tmp_path))
-    model.trainable = True
+    model.layers[0].trainable = model.layers[1].trainable = True
     model.compile("sgd", "mse")
     expected = m.norm(m.true_gradients(model, *m.batches(12)[0])[1][4])
     m.fit(model, gw.GradWatch(tmp_path))

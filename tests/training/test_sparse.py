@@ -85,11 +85,11 @@ def test_an_embedding_under_fit(tmp_path, xla):
 
 def test_a_million_rows_are_never_copied(tmp_path):
     code = """
-        import re, sys, keras, tensorflow as tf, gradwatch as gw
+        import sys, keras, tensorflow as tf, gradwatch as gw
         from pathlib import Path
 
         def peak_megabytes():
-            return int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) >> 10
+            return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) >> 10
 
         table = tf.Variable(tf.ones([1_000_000, 128]))
         optimizer = keras.optimizers.SGD(0.1)
@@ -103,7 +103,7 @@ def test_a_million_rows_are_never_copied(tmp_path):
         tf.function(lambda: step(rows))()
         Path("/proc/self/clear_refs").write_text("5")
         before = peak_megabytes()
-        chain = [gw.CheckGradient(), gw.ValueClip(-1, 1), gw.GlobalNormClip(1), gw.SummaryGradient()]
+        chain = [gw.CheckGradient(), gw.ValueClip(-1, 1), gw.NormClip(1), gw.SummaryGradient()]
         with gw.watch(sys.argv[1], gw.apply_grad_processors(optimizer, chain), verbose=False) as w:
             compiled = tf.function(step)
             for _ in range(12):

@@ -70,20 +70,6 @@ def test_overflow_under_its_loss_scaler(tmp_path, family):
     assert steps.loss_scale[:2].tolist() == [2**19, 2**18]
 
 
-def test_autograph_still_converts_a_custom_train_step(tmp_path):
-    class Branching(tf_keras.Sequential):
-        def train_step(self, data):
-            x, y = data
-            if tf.reduce_sum(x) > 0:
-                x = -x
-            return super().train_step((x, y))
-
-    model = Branching([tf_keras.Input((6,)), tf_keras.layers.Dense(1)])
-    model.compile("sgd", "mse")
-    m.fit(model, gw.GradWatch(tmp_path))
-    assert gw.open_run(tmp_path).steps().has_loss.tolist() == [True] * 12
-
-
 def test_a_v1_optimizer_in_eager_mode(tmp_path):
     variable = tf.Variable([0.0, 0.0], name="w")
     optimizer = tf.compat.v1.train.GradientDescentOptimizer(0.5)

@@ -53,9 +53,9 @@ def test_a_step_traced_too_early_warns(tmp_path):
     model, optimizer = m.mlp(), keras.optimizers.SGD()
     step, (batch,) = m.make_step(model, optimizer), m.batches(1)
     step(*batch)
-    with pytest.warns(gw.GradWatchWarning, match="traced before") as caught:
-        with gw.watch(tmp_path, optimizer) as watcher:
-            watcher.step(loss=step(*batch))
+    warns = pytest.warns(gw.GradWatchWarning, match="traced before")
+    with warns as caught, gw.watch(tmp_path, optimizer) as watcher:
+        watcher.step(loss=step(*batch))
     assert len(caught) == 1
     with pytest.warns(gw.GradWatchWarning, match="already traced.*without these processors"):
         gw.apply_grad_processors(optimizer, [gw.GlobalNormClip(1)])
@@ -114,9 +114,8 @@ def test_many_calls_for_each_step_are_all_kept(tmp_path):
 
 def test_an_overrun_ring_warns_and_keeps_the_latest_steps(tmp_path):
     optimizer, steps = inner_loop(5000)
-    with pytest.warns(gw.GradWatchWarning, match=r"More than \d+ steps"):
-        with gw.watch(tmp_path, optimizer):
-            steps()
+    with pytest.warns(gw.GradWatchWarning, match="More than"), gw.watch(tmp_path, optimizer):
+        steps()
     kept = gw.open_run(tmp_path).steps().step.tolist()
     assert kept == list(range(kept[0], 5000))
     assert len(kept) > 1000

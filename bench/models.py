@@ -1,0 +1,78 @@
+"""The models whose steps are timed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+CLASSES = 10
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    batch: int
+    shape: tuple[int, ...]
+    body: Callable[[Any], Any]
+    vocabulary: int | None = None
+
+    def model(self) -> keras.Model:
+        keras.utils.set_random_seed(0)
+        inputs = keras.Input(self.shape, dtype="int32" if self.vocabulary else "float32")
+        return keras.Model(inputs, layers.Dense(CLASSES)(self.body(inputs)))
+
+    def data(self) -> tf.data.Dataset:
+        """Endless fresh labels, so that no model converges on gradients of zero."""
+        random, shape = np.random.default_rng(0), (8, self.batch, *self.shape)
+        if self.vocabulary:
+            x = random.integers(self.vocabulary, size=shape, dtype=np.int32)
+        else:
+            x = random.normal(size=shape).astype(np.float32)
+        y = random.integers(CLASSES, size=(1009, self.batch), dtype=np.int32)
+        sources = (tf.data.Dataset.from_tensor_slices(part).repeat() for part in (x, y))
+        return tf.data.Dataset.zip(*sources)
+
+
+def _convolutions(x: Any) -> Any:
+    for filters in (32, 64, 128):
+        x = layers.Conv2D(filters, 3, padding="same", use_bias=False)(x)
+        x = layers.MaxPooling2D()(layers.ReLU()(layers.BatchNormalization()(x)))
+    return layers.Dense(128, activation="relu")(layers.Flatten()(x))
+
+
+def _attention(tokens: Any) -> Any:
+    x = layers.Embedding(2000, 128)(tokens)
+    for _ in range(4):
+        normed = layers.LayerNormalization()(x)
+        x = x + layers.MultiHeadAttention(4, 32)(normed, normed)
+        hidden = layers.Dense(256, activation="relu")(layers.LayerNormalization()(x))
+        x = x + layers.Dense(128)(hidden)
+    return layers.GlobalAveragePooling1D()(layers.LayerNormalization()(x))
+
+
+def _stack(*widths: int) -> Callable[[Any], Any]:
+    def body(x: Any) -> Any:
+        for width in widths:
+            x = layers.Dense(width, activation="tanh")(x)
+        return x
+
+    return body
+
+
+def residual(variables: int, width: int = 72) -> Workload:
+    def body(x: Any) -> Any:
+        for _ in range(variables // 2 - 1):
+            x = x + layers.Dense(width, activation="tanh")(x)
+        return x
+
+    return Workload(f"{variables} variables", 16, (width,), body)
+
+
+CNN = Workload("CNN", 64, (32, 32, 3), _convolutions)
+TRANSFORMER = Workload("Transformer", 32, (64,), _attention, vocabulary=2000)
+MLP = Workload("MLP of 4M weights, batch 8", 8, (1024,), _stack(1024, 1024, 1024, 1024))
+TINY = Workload("Tiny model", 32, (64,), _stack(64, 32))

@@ -1,0 +1,111 @@
+"""The ways of watching a model that are timed against each other."""
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+import gradwatch as gw
+from bench.models import Workload
+
+_WARM_UP = 3
+
+
+class Stopwatch(keras.callbacks.Callback):
+    """From the end of the warm-up to the end of the epoch, and so through the last write."""
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if batch == _WARM_UP - 1:
+            self.started = time.perf_counter()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.seconds = time.perf_counter() - self.started
+
+
+class Trial:
+    """A compiled model, to be trained a little at a time between its rivals' turns."""
+
+    def __init__(self, workload: Workload, variant: str, xla: bool, root: Path) -> None:
+        self.folder = tempfile.mkdtemp(dir=root)
+        self.model, self._data = workload.model(), workload.data()
+        self._tracing = _TRACING.get(variant, lambda folder: contextlib.nullcontext())
+        self.callbacks = []
+        if variant in ("callback", "chain"):
+            self.callbacks = [gw.GradWatch(self.folder, processors=chain() * (variant == "chain"))]
+        if variant in _WRITERS:
+            optimizer = by_hand(_WRITERS[variant], self.folder)
+        else:
+            optimizer = keras.optimizers.Adam(global_clipnorm=1 if variant == "own clip" else None)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        self.model.compile(optimizer, loss, jit_compile=xla)
+
+    def first_step(self) -> float:
+        started = time.perf_counter()
+        with self._tracing(self.folder):
+            self.fit(1)
+        return time.perf_counter() - started
+
+    def seconds_a_step(self, steps: int) -> float:
+        stopwatch = Stopwatch()
+        self.fit(_WARM_UP + steps, stopwatch)
+        return stopwatch.seconds / steps
+
+    def fit(self, steps: int, *more: keras.callbacks.Callback) -> None:
+        callbacks = [*self.callbacks, *more]
+        self.model.fit(
+            self._data, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=callbacks
+        )
+
+
+def chain() -> list[gw.GradientProcessor]:
+    scale = gw.ScaleGradient((".*/bias", 2), verbose=False)
+    return [gw.CheckGradient(), scale, gw.GlobalNormClip(1), gw.SummaryGradient()]
+
+
+def by_hand(write: Callable[[str, tf.Tensor, tf.Tensor], None], folder: str) -> keras.Optimizer:
+    """Adam, with the logging that people write themselves."""
+    writer = tf.summary.create_file_writer(folder)
+
+    class Logging(keras.optimizers.Adam):
+        def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+            step = tf.cast(self.iterations, tf.int64)
+            with writer.as_default():
+                for index, gradient in enumerate(grads):
+                    write(f"gradient{index}", tf.convert_to_tensor(gradient), step)
+            super().apply(grads, trainable_variables)
+
+    return Logging()
+
+
+def write_norm(tag: str, gradient: tf.Tensor, step: tf.Tensor) -> None:
+    tf.summary.scalar(tag, tf.norm(gradient), step)
+
+
+def write_histogram(tag: str, gradient: tf.Tensor, step: tf.Tensor) -> None:
+    tf.summary.histogram(tag, gradient, step)
+    tf.summary.scalar(f"{tag}/rms", tf.sqrt(tf.reduce_mean(tf.square(gradient))), step)
+
+
+@contextlib.contextmanager
+def check_numerics(folder: str) -> Iterator[None]:
+    """Both this and the debugger add their ops to whatever is traced while they are on."""
+    tf.debugging.enable_check_numerics()
+    yield
+    tf.debugging.disable_check_numerics()
+
+
+@contextlib.contextmanager
+def debugger(folder: str) -> Iterator[None]:
+    tf.debugging.experimental.enable_dump_debug_info(folder, "FULL_HEALTH", circular_buffer_size=-1)
+    yield
+    tf.debugging.experimental.disable_dump_debug_info()
+
+
+_WRITERS = {"scalar norms": write_norm, "histograms": write_histogram}
+_TRACING = {"check numerics": check_numerics, "debugger": debugger}
+RIVALS = [*_WRITERS, *_TRACING]

@@ -1,0 +1,28 @@
+import re
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.app.browser import browser_for_tests
+
+
+def test_the_dashboard_follows_the_demo_into_its_nan_and_stops_with_it(tmp_path):
+    command = [sys.executable, "-u", "-m", "gradwatch", "demo", "--port", "0", "--seconds", "5"]
+    options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "text": True}
+    with browser_for_tests() as browser, subprocess.Popen(command, **options) as demo:
+        try:
+            found = (re.search(r"http://127\.0\.0\.1:(\d+)", line) for line in demo.stdout)
+            address = next(filter(None, found))
+            page = browser.new_page()
+            page.goto(address[0])
+            page.get_by_text(re.compile("NaN.*sparse/bias|sparse/bias.*NaN")).first.wait_for(
+                timeout=180_000
+            )
+            assert any("Training is over" in line for line in demo.stdout)
+        finally:
+            demo.terminate()
+    assert demo.returncode == 0
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", int(address[1])))
