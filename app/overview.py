@@ -27,7 +27,7 @@ def draw(scene: Scene) -> None:
     _scalars(scene, history)
     downloads = st.container(horizontal=True, gap="medium")
     with answer, show.problems():
-        if url.text("finding") and findings.followed(scene):
+        if findings.followed(scene):
             back = url.parameters(("run", "tag"), {})
             st.page_link(scene.pages["overview"], label="All findings", query_params=back)
         else:
@@ -52,8 +52,8 @@ def _charts(history: History) -> None:
         charts = {"loss-scale": charts["loss-scale"], **charts}
     keys = list(charts)
     # The first has a row to itself, and the others come in pairs.
-    for row in [keys[:1], *(keys[start : start + 2] for start in range(1, len(keys), 2))]:
-        for column, key in zip(st.columns(len(row) or 1), row, strict=False):
+    for row in filter(None, [keys[:1], keys[1:3], keys[3:]]):
+        for column, key in zip(st.columns(len(row)), row, strict=True):
             with column:
                 show.over_steps(charts[key], key)
 

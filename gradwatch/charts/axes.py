@@ -24,6 +24,7 @@ def value_axis(values: Floats, log: bool) -> Spec:
         decades = np.ptp(np.log10(finite[finite > 0]))
         powers = {"dtick": max(1, round(decades / 5)), "exponentformat": "power", "minexponent": 2}
         return {"type": "log"} | (powers if decades > 2.5 else {"dtick": "D2", "tickformat": "~g"})
-    if len(finite) and finite.min() == finite.max() != 0:
+    # Rounding errors in a constant must not fill the chart.
+    if len(finite) and np.ptp(finite) < 1e-5 * abs(finite[0]):
         return {"range": sorted([0, 2 * float(finite[0])])}
     return {"showticklabels": bool(len(finite))}

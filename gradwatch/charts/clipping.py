@@ -70,7 +70,9 @@ def facts(norms: pd.DataFrame, limit: float) -> Iterator[tuple[str, str, str]]:
 
 def what_if(norms: pd.DataFrame, limit: float, actual: GlobalClip | None) -> go.Figure:
     clipped = norms.assign(norm=norms["norm"].clip(upper=limit))[np.isfinite(norms["norm"])]
-    shapes = [horizontal(actual.limit, f"this run: {number(actual.limit)}")] if actual else []
+    shapes = []
+    if actual:
+        shapes.append(horizontal(actual.limit, f"this run: {number(actual.limit)}", norms["norm"]))
     return line_chart(
         f"The same gradients, clipped at {number(limit)}",
         "A good threshold trims only the peaks. Training itself would then have gone differently.",

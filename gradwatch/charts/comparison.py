@@ -90,7 +90,10 @@ def _settings(run: Run) -> dict[str, str]:
     settings = {"variables": f"{len(shape.variables):,}"}
     known = run.steps()["learning_rate"].dropna().to_numpy()
     rates = [f"{rate:.3g}" for rate in (*known[:1], *known[-1:])]
-    settings |= {"optimizer": "not recorded", "learning rate": " to ".join(dict.fromkeys(rates))}
+    settings |= {
+        "optimizer": "not recorded",
+        "learning rate": " to ".join(dict.fromkeys(rates)) or "not recorded",
+    }
     if not (shape.ours and shape.phases):
         return settings
     phase = shape.phases[-1]

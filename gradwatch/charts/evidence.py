@@ -38,7 +38,8 @@ class Evidence:
 
 
 def evidence_for(finding: Finding, run: Outline) -> Evidence:
-    variables = tuple(name for name in finding.variables if name in run.names)[:MAX_LINES]
+    known = set(run.names)
+    variables = tuple(name for name in finding.variables if name in known)[:MAX_LINES]
     attempt = finding.attempt if finding.superseded else None
     if finding.kind == "non_finite":
         return Evidence(

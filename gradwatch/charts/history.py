@@ -76,12 +76,12 @@ class History:
             after = self._after_chain()
             lines = [*self._lines("before the chain" if after else "global norm", "global_norm")]
             lines[1:1] = [after] if after else []
-        clip = global_clip(self.outline)
+        clip, norms = global_clip(self.outline), self.table["global_norm"]
         return self._chart(
             "Global gradient norm" + " (estimated)" * (self.outline.estimated and not tags),
             "All gradients together. A level or slowly moving line is healthy.",
             lines,
-            shapes=[horizontal(clip.limit, f"clip at {number(clip.limit)}")] if clip else [],
+            shapes=[horizontal(clip.limit, f"clip at {number(clip.limit)}", norms)] if clip else [],
             height=height,
         )
 
@@ -162,5 +162,5 @@ def _attempts(label: str, table: pd.DataFrame, column: str, index: int) -> Itera
     if old["attempt"].nunique() > _MAX_SUPERSEDED:
         yield Line.of("superseded", old, column, _SUPERSEDED)
     else:
-        for attempt, rows in old.groupby("attempt"):
-            yield Line.of(f"superseded, attempt {attempt}", rows, column, _SUPERSEDED)
+        for _, rows in old.groupby("attempt"):
+            yield Line.of("superseded", rows, column, _SUPERSEDED)

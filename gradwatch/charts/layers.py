@@ -40,13 +40,12 @@ def kind_of(variable: str) -> str:
 
 
 def _one_level_up(rows: Sequence[Row]) -> list[Row]:
-    """Only the deepest names merge, so a shallow `head` does not swallow its neighbours early."""
+    """Variables become layers. After that the deepest names merge first."""
     deepest = max(_depth(row.name) for row in rows)
-    finest = any(row.variables == (row.name,) for row in rows)
 
     def parent(row: Row) -> str:
         is_variable = row.variables == (row.name,)
-        merges = (finest and is_variable) or _depth(row.name) == deepest
+        merges = is_variable or _depth(row.name) == deepest
         return layer_of(row.name) if merges else row.name
 
     return [Row(name, _joined(list(group))) for name, group in itertools.groupby(rows, parent)]

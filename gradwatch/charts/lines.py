@@ -79,6 +79,7 @@ def line_chart(
     first, last, log = int(steps.min()), int(steps.max()), wants_log(values)
     traces = [t for n, line in enumerate(lines) for t in _traces(line, trends[n], n, log)][::-1]
     traces.sort(key=lambda trace: "opacity" not in trace)
+    _list_each_name_once(traces)
     failures = [np.append(line.steps[~np.isfinite(line.values)], line.failed) for line in lines]
     if rivals and len(lines) > 1:
         for place, (line, failed) in enumerate(zip(lines, failures, strict=True)):
@@ -102,13 +103,20 @@ def line_chart(
 
 def _traces(line: Line, trend: Line | None, rank: int, log: bool) -> Iterator[Spec]:
     """Behind its trend a line is faint, but it still gives the values under the pointer."""
-    group = {"legendgroup": str(rank), "legendrank": rank}
+    group = {"legendgroup": line.label, "legendrank": rank}
     if trend is None:
         yield _trace(line, log) | group
     else:
         yield _trace(trend, log) | group | {"hoverinfo": "skip", "hovertemplate": None}
         faint = {"opacity": 0.5, "line": line.pen | {"width": 1, "dash": "solid"}}
-        yield _trace(line, log) | group | faint | {"showlegend": False}
+        yield _trace(line, log) | group | faint
+
+
+def _list_each_name_once(traces: Sequence[Spec]) -> None:
+    """The one in front stands for the others in the legend."""
+    in_front = {trace["name"]: trace for trace in traces}
+    for trace in traces:
+        trace["showlegend"] = in_front[trace["name"]] is trace
 
 
 def _trace(line: Line, log: bool) -> Spec:

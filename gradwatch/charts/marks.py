@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+import pandas as pd
 
 from gradwatch.charts import style
 from gradwatch.charts.style import Spec
@@ -30,9 +31,11 @@ def vertical(step: float, label: str) -> Spec:
     return _rule(ends, label, {"textposition": "end", "textangle": 0, "yanchor": "top"})
 
 
-def horizontal(value: float, label: str) -> Spec:
+def horizontal(value: float, label: str, values: "pd.Series[float]") -> Spec:
+    """If no value is above it, it is at the top, and its label must go below."""
+    side = "bottom" if (values > 1.1 * value).any() else "top"
     ends = {"x0": 0, "x1": 1, "xref": "paper", "y0": value, "y1": value}
-    return _rule(ends, label, {"textposition": "end", "xanchor": "right", "yanchor": "bottom"})
+    return _rule(ends, label, {"textposition": "end", "xanchor": "right", "yanchor": side})
 
 
 def _rule(ends: Spec, label: str, placing: Spec) -> Spec:

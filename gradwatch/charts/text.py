@@ -74,4 +74,5 @@ def _without_shared(parts: list[str], shared: Counter[str], width: int) -> str:
             break
         beside_gap = _GAP in kept[max(0, index - 1) : index + 2]
         kept[index], excess = _GAP, excess - len(parts[index]) + len(_GAP) * (not beside_gap)
-    return shorten(re.sub(f"({_GAP})+", _GAP, "".join(kept)), width)
+    gap = _GAP if any(part.endswith("/") for part in parts) else "…"
+    return shorten(re.sub(f"({_GAP})+", gap, "".join(kept)), width)

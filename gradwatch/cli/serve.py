@@ -1,5 +1,6 @@
 """`gradwatch serve`: the dashboard."""
 
+import inspect
 import os
 import threading
 import time
@@ -65,3 +66,5 @@ def _announce(folders: list[str], host: str, port: int) -> None:
     for problem in Library(folders).listing().problems:
         say(problem)
     style.nothing("", "").to_json()
+    # Streamlit's first element calls this, and its first call looks up the file of every module.
+    inspect.stack()

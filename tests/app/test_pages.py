@@ -97,6 +97,11 @@ def test_stat_tap_variables_and_step_can_be_chosen(visitor, folder):
     visitor.reads("Weight norm")
     visitor.open("Variables", run=folder.name, tab="depth", step=17)
     assert visitor.traces("depth")["kernel"]["y"] == norms[17, ::2].tolist()
+    visitor.page.get_by_role("tab", name="Table").click()
+    grid = visitor.page.get_by_test_id("stDataFrame")
+    expect(grid.locator("td", has_text="dense_0/kernel")).to_be_attached()
+    grid.click(position={"x": 16, "y": 50}, delay=100)
+    expect(visitor.page).to_have_url(re.compile("var=dense_0%2Fkernel"))
 
 
 def test_rules_show_what_hit_whom_and_what_else_would(visitor, folder):
