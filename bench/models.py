@@ -34,7 +34,9 @@ class Workload:
             x = random.normal(size=shape).astype(np.float32)
         y = random.integers(CLASSES, size=(1009, self.batch), dtype=np.int32)
         sources = (tf.data.Dataset.from_tensor_slices(part).repeat() for part in (x, y))
-        return tf.data.Dataset.zip(*sources)
+        options = tf.data.Options()
+        options.autotune.enabled = False  # its thread would be noise
+        return tf.data.Dataset.zip(*sources).with_options(options)
 
 
 def _convolutions(x: Any) -> Any:

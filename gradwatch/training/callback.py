@@ -98,7 +98,10 @@ class GradWatch(keras.callbacks.Callback):  # type: ignore[misc]
     def _finish(self) -> None:
         _RUNNING.discard(self)
         self._patches.undo()
-        self._detach()
+        try:
+            self._detach()
+        finally:
+            self._frame.release()
 
     # `tf_keras` asks these of every callback.
     _supports_tf_logs = True

@@ -34,11 +34,12 @@ class FitFrame:
                 self._callbacks, self._frame = caller, frame.f_back
                 break
             frame = frame.f_back
+        # False if the user drives the callbacks by hand, from a function that may return.
+        self.in_fit = self._frame is not None and self._frame.f_code.co_name == "fit"
 
-    @property
-    def in_fit(self) -> bool:
-        """False if the user drives the callbacks by hand, from a function that may return."""
-        return self._frame is not None and self._frame.f_code.co_name == "fit"
+    def release(self) -> None:
+        """The frame holds the training data, which must not live as long as the callback does."""
+        self._callbacks = self._frame = None
 
     def has_ended(self) -> bool:
         frame = sys._current_frames().get(self._thread)

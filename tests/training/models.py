@@ -28,10 +28,22 @@ def mlp(*middle):
     return keras.Sequential([keras.Input((6,)), first, *middle, second, layers.Dense(1, name="c")])
 
 
-def fit(model, *callbacks, epochs=1, rows=96, xy=None, **options):
-    x, y = xy or data(rows, model.input_shape[1:])
+def dataset(xy, batch=8):
+    """Without autotuning, whose thread can miss its wake-up and stall an iterator for a minute."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return tf.data.Dataset.from_tensor_slices(xy).batch(batch).with_options(options)
+
+
+def fit(model, *callbacks, epochs=1, rows=96, xy=None, validation_data=None, **options):
     return model.fit(
-        x, y, 8, epochs, verbose=0, shuffle=False, callbacks=list(callbacks), **options
+        dataset(xy or data(rows, model.input_shape[1:])),
+        epochs=epochs,
+        verbose=0,
+        shuffle=False,
+        callbacks=list(callbacks),
+        validation_data=validation_data and dataset(validation_data),
+        **options,
     )
 
 

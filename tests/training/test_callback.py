@@ -1,7 +1,9 @@
 """`GradWatch` under `fit`."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import keras
 import numpy as np
@@ -160,6 +162,15 @@ def test_an_exception_that_no_guard_sees_is_noticed_by_the_next_fit(tmp_path):
     m.fit(model)
     assert "apply" not in vars(model.optimizer)
     assert len(gw.open_run(tmp_path).steps()) == 12
+
+
+def test_the_callback_does_not_keep_the_training_data_alive(tmp_path):
+    watch, rows = gw.GradWatch(tmp_path), m.dataset(m.data(8))
+    alive, model = weakref.ref(rows), m.compiled()
+    model.fit(rows, verbose=0, shuffle=False, callbacks=[watch])
+    del rows
+    gc.collect()
+    assert alive() is None
 
 
 def test_data_of_unknown_length(tmp_path):
