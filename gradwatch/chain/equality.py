@@ -1,0 +1,42 @@
+"""Whether two chains are the same, as when a notebook cell runs twice."""
+
+import functools
+from collections.abc import Sequence
+from types import FunctionType
+
+from gradwatch.chain.processors import GradientProcessor
+
+
+def same_chain(one: Sequence[GradientProcessor], other: Sequence[GradientProcessor]) -> bool:
+    return _same(tuple(one), tuple(other), depth=8)
+
+
+def _same(a: object, b: object, depth: int) -> bool:
+    """Objects that cannot be compared count as different, and so do structures that loop."""
+    if a is b:
+        return True
+    if not depth or type(a).__qualname__ != type(b).__qualname__:
+        return False
+    parts, other_parts = _parts(a), _parts(b)
+    if parts is None or other_parts is None:
+        return isinstance(a, str | bytes | int | float) and a == b
+    return len(parts) == len(other_parts) and all(
+        _same(x, y, depth - 1) for x, y in zip(parts, other_parts, strict=True)
+    )
+
+
+def _parts(value: object) -> Sequence[object] | None:
+    if isinstance(value, tuple | list):
+        return value
+    if isinstance(value, dict):
+        return list(value.items())
+    if isinstance(value, GradientProcessor):
+        return [part for item in vars(value).items() for part in item]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, FunctionType):
+        code = value.__code__
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        defaults = [value.__defaults__, value.__kwdefaults__]
+        return [code.co_code, code.co_consts, code.co_names, *defaults, *cells]
+    return None
