@@ -42,7 +42,7 @@ def always_clipped(timeline: Timeline) -> Iterator[Finding]:
         return
     rules = phase_rules(timeline.run, timeline.phase)
     rules = rules[rules["steps_seen"] >= MIN_STEPS]
-    rules = rules.assign(share=rules["steps_changed"] / rules["steps_seen"])
+    rules = rules.assign(share=(rules["steps_changed"] / rules["steps_seen"]).clip(upper=1))
     for index, stage in clips.items():
         hit = rules[(rules["stage"] == index) & (rules["share"] > MOST_STEPS)]
         # A NaN changes the norm too, on every step that follows it.

@@ -76,7 +76,7 @@ def _tally(stretch: BlockStretch, rows: Records, chain: Sequence[Stage]) -> Floa
     for index, (before, after) in enumerate(itertools.pairwise(stretch.along_chain())):
         if chain[index].acts_on == "update":
             factors = _update_factors(chain[index], stretch.variables)
-            applied = (before[wanted][outcomes == Outcome.APPLIED] != ABSENT).sum(axis=0)
+            applied = _measurable(before[wanted][outcomes == Outcome.APPLIED]).sum(axis=0)
             tally[:, index] = applied, applied * (factors != 1), applied, applied * factors
         elif after is before:
             tally[:, index] = _unchanged(before[wanted])
@@ -90,20 +90,27 @@ def _update_factors(stage: Stage, names: Sequence[str]) -> Floats:
     return np.array([factors.get(name, 1.0) for name in names])
 
 
+def _measurable(norms: Floats) -> Records:
+    """What a stage does to a NaN does not show, so such steps would only dilute its share."""
+    measurable: Records = np.isfinite(norms) & (norms != ABSENT)
+    return measurable
+
+
 def _unchanged(norms: Floats) -> Floats:
     usable = ((norms > 0) & (norms < np.inf)).sum(axis=0)
-    return np.array([(norms != ABSENT).sum(axis=0), np.zeros_like(usable), usable, usable], float)
+    return np.array([_measurable(norms).sum(axis=0), np.zeros_like(usable), usable, usable], float)
 
 
 def _compare(before: Floats, after: Floats, outcomes: Records) -> Floats:
     gone = after == ABSENT
     # On a step that only accumulates, a gradient that goes no further has not been dropped.
-    seen = (before != ABSENT) & ~(gone & (outcomes == Outcome.ACCUMULATED)[:, None])
+    seen = _measurable(before) & ~(gone & (outcomes == Outcome.ACCUMULATED)[:, None])
     after = np.where(gone, 0.0, after) if gone.any() else after
     finite_before, finite_after = np.isfinite(before), np.isfinite(after)
-    usable = seen & finite_before & finite_after & (before > 0)
+    usable = seen & finite_after & (before > 0)
     with np.errstate(all="ignore"):
         moved = np.abs(after - before) > _TOLERANCE * before
         factor_sum = (after / before).sum(axis=0, where=usable)
-    changed = seen & (gone | moved | (finite_before != finite_after))
+    repaired = ~finite_before & finite_after & ~gone
+    changed = seen & (gone | moved | ~finite_after) | repaired
     return np.array([seen.sum(axis=0), changed.sum(axis=0), usable.sum(axis=0), factor_sum])

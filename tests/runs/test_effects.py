@@ -31,8 +31,9 @@ def test_a_scale_and_a_clip_are_measured_as_numpy_would(tmp_path):
         (1, 1 + 4e-7, Outcome.APPLIED, [1, 0, 1]),
         (1, 1.001, Outcome.APPLIED, [1, 1, 1.001]),
         (1, np.nan, Outcome.APPLIED, [1, 1, np.nan]),
-        (np.nan, 0, Outcome.APPLIED, [1, 1, np.nan]),
-        (np.inf, np.nan, Outcome.SKIPPED, [1, 0, np.nan]),
+        (np.nan, 0, Outcome.APPLIED, [0, 1, np.nan]),
+        (np.inf, np.nan, Outcome.SKIPPED, [0, 0, np.nan]),
+        (np.nan, ABSENT, Outcome.APPLIED, [0, 0, np.nan]),
         (0, 0, Outcome.APPLIED, [1, 0, np.nan]),
         (0, 2, Outcome.APPLIED, [1, 1, np.nan]),
         (1, ABSENT, Outcome.APPLIED, [1, 1, 0]),
@@ -45,6 +46,15 @@ def test_what_counts_as_a_change(tmp_path, before, after, outcome, effect):
     after = {0: np.array([[after]], float)}
     write_run(tmp_path, [[before]], chain=[stage], after=after, outcome=outcome)
     np.testing.assert_allclose(gw.open_run(tmp_path).rules()[EFFECT].iloc[0], effect, rtol=1e-6)
+
+
+def test_the_steps_after_a_run_died_do_not_dilute_a_share(tmp_path):
+    norms = steady(100, 1)
+    norms[75:] = np.nan
+    chain = [gw.SummaryGradient(), gw.ScaleGradient((".*", 2)), gw.ScaleUpdate((".*", 3))]
+    write_run(tmp_path, norms, chain=chain)
+    effects = gw.open_run(tmp_path).rules()[EFFECT].values.tolist()
+    assert effects == [[75, 0, 1], [75, 75, 2], [75, 75, 3]]
 
 
 def test_an_update_is_scaled_on_applied_steps_with_a_gradient(tmp_path):
