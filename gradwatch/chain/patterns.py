@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gradwatch.chain.problems import listing
 
@@ -37,13 +37,22 @@ def select(pattern: str, names: Sequence[str]) -> list[str]:
 
 def suggest_fix(pattern: str, names: Sequence[str]) -> str:
     """A sentence or two for a pattern that matches none of `names`."""
+    return correction(pattern, lambda other: select(other, names)) or nearest_names(pattern, names)
+
+
+def correction(pattern: str, hits_of: Callable[[str], list[str]]) -> str:
+    """A sentence on the first correction that hits something, if one does."""
     for reason, candidate in _candidates(pattern):
         try:
-            hits = select(candidate, names)
+            hits = hits_of(candidate)
         except re.error:
             continue
         if hits:
             return f"{reason}: try {candidate!r}, which matches {listing(hits)}."
+    return ""
+
+
+def nearest_names(pattern: str, names: Iterable[str]) -> str:
     literal = re.sub(r"\.[*+]|[\\^$]", "", pattern)
     nearest = difflib.get_close_matches(literal, names, n=3, cutoff=0)
     return f"The nearest names are {listing(nearest)}." if nearest else ""

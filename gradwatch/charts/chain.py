@@ -1,7 +1,6 @@
 """What each rule of a chain did to each variable."""
 
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,6 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from gradwatch.chain.patterns import suggest_fix
 from gradwatch.chain.problems import listing
 from gradwatch.charts import style
 from gradwatch.charts.grid import colour_bar, margins, pointers, row_axis, row_labels
@@ -17,6 +15,7 @@ from gradwatch.charts.layers import rows_for
 from gradwatch.charts.text import escape, number, shorten
 from gradwatch.checks.wording import counted
 from gradwatch.runs import Run
+from gradwatch.runs.fixes import Fixes
 from gradwatch.runs.inspection import phase_rules
 from gradwatch.runs.outline import Outline, Phase
 from gradwatch.runs.overview import outline
@@ -25,8 +24,6 @@ _TITLE = "Which rule hit which variable"
 # Dark enough throughout for white text.
 _SHARE_SCALE = ["#69717f", "#1f5fc4"]
 _SHADOWED, _DROPPED = "shadowed", "dropped"
-# `suggest_fix` has no time limit, so it only gets patterns that cannot backtrack for long.
-_PLAIN_PATTERN = re.compile(r"\^?(\.?\*)?[\w/.:#-]{1,100}(\.?\*)?\$?")
 
 
 class _Cell(NamedTuple):
@@ -48,20 +45,20 @@ def distinct_phases(run: Outline) -> list[Phase]:
 def idle_patterns(phase: Phase) -> Iterator[tuple[str, str]]:
     """A sentence on each pattern that has no effect, after the kind of finding that it makes."""
     names = [variable.name for variable in phase.variables]
+    fixes = Fixes()
     for place, stage in enumerate(phase.chain, 1):
         for rule in stage.rules:
             lead = f"Stage {place}, {stage.processor}."
             if not rule.matched:
-                yield "unmatched_pattern", f"{lead} {no_match(rule.pattern, names)}"
+                yield "unmatched_pattern", f"{lead} {no_match(rule.pattern, names, fixes)}"
             elif rule.wholly_shadowed and rule.factor is not None:
                 taken = f"Earlier rows took all that {rule.pattern!r} matches"
                 yield "shadowed_pattern", f"{lead} {taken}: {listing(rule.shadowed)}."
 
 
-def no_match(pattern: str, names: Sequence[str]) -> str:
+def no_match(pattern: str, names: Sequence[str], fixes: Fixes | None = None) -> str:
     """What to tell someone whose pattern matches none of `names`."""
-    plain = _PLAIN_PATTERN.fullmatch(pattern)
-    fix = suggest_fix(pattern, names) if plain else "A pattern must match the whole name."
+    fix = (fixes or Fixes()).suggest(pattern, names) or "A pattern must match the whole name."
     return f"The pattern {pattern!r} matches none of {counted(len(names), 'variable')}. {fix}"
 
 
@@ -141,7 +138,7 @@ def _cell(found: Sequence[tuple[str, float, int, int]], variables: int) -> _Cell
         dropped = any(status == _DROPPED for status, *_ in found)
         return _Cell(float(dropped), (_DROPPED if dropped else _SHADOWED) + part)
     factors, changed, seen = hits.T
-    share = changed.sum() / max(1, seen.sum())
+    share = changed.sum() / max(1, seen.sum(), changed.sum())
     if not share:
         return _Cell(0, f"unchanged{part}")
     known = factors[np.isfinite(factors)]

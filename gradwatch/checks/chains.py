@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gradwatch.chain.differences import chain_differences
-from gradwatch.chain.patterns import suggest_fix
 from gradwatch.chain.plan import Rule, Stage
 from gradwatch.chain.problems import listing
 from gradwatch.checks.finding import Finding
 from gradwatch.checks.timeline import Timeline
 from gradwatch.checks.wording import counted
+from gradwatch.runs.fixes import Fixes
 
 
 def idle_patterns(timelines: Sequence[Timeline]) -> Iterator[Finding]:
@@ -21,16 +21,17 @@ def idle_patterns(timelines: Sequence[Timeline]) -> Iterator[Finding]:
         for rule in stage.rules
         if rule.hits and not timeline.phase.superseded
     }
+    fixes = Fixes()
     for timeline in timelines:
         for index, stage in enumerate(timeline.phase.chain):
             for rule in stage.rules:
-                if found := _idle(timeline, index, stage, rule):
+                if found := _idle(timeline, index, stage, rule, fixes):
                     # A pattern for layers that are frozen in one phase has its use in another.
                     waits = not rule.matched and (stage.processor, rule.pattern) in working
                     yield replace(found, severity="info") if waits else found
 
 
-def _idle(timeline: Timeline, index: int, stage: Stage, rule: Rule) -> Finding | None:
+def _idle(timeline: Timeline, index: int, stage: Stage, rule: Rule, fixes: Fixes) -> Finding | None:
     subject, step = f"{stage.processor} pattern {rule.pattern!r}", timeline.phase.first_step
     if not rule.matched:
         return timeline.finding(
@@ -39,7 +40,7 @@ def _idle(timeline: Timeline, index: int, stage: Stage, rule: Rule) -> Finding |
             [],
             step,
             f"{subject} matches none of {counted(len(timeline.names), 'variable')}.",
-            _fix(rule.pattern, timeline.names) or "Correct the pattern, or remove it.",
+            fixes.suggest(rule.pattern, timeline.names) or "Correct the pattern, or remove it.",
             {"pattern": rule.pattern, "variables": len(timeline.names)},
             stage=index,
         )
@@ -57,13 +58,6 @@ def _idle(timeline: Timeline, index: int, stage: Stage, rule: Rule) -> Finding |
             stage=index,
         )
     return None
-
-
-def _fix(pattern: str, names: list[str]) -> str:
-    """The pattern comes from a file, and to try out variants of it must not take for ever."""
-    repeats = sum(map(pattern.count, "*+{?"))
-    nested = any(f"){repeat}" in pattern for repeat in "*+{")
-    return "" if nested or repeats > 3 else suggest_fix(pattern, names)
 
 
 def chain_changed(timelines: Sequence[Timeline]) -> Iterator[Finding]:

@@ -12,9 +12,11 @@ from gradwatch.chain.patterns import check_pattern
 
 TIME_LIMIT_SECONDS = 1.0
 MAX_PATTERN_LENGTH = 200_000
-# The `regex` package writes out a counted repeat when it compiles, before any timeout applies.
-_MAX_REPEATS = 100_000
+# The `regex` package writes out repeats when it compiles, before any timeout applies.
+_MAX_WRITTEN_OUT = 1_000_000
 _COUNTED_REPEAT = re.compile(r"\{(\d+)(?:,\d*)?\}")
+# Under this flag, spaces and comments can hide a repeat.
+_VERBOSE_FLAG = re.compile(r"\(\?[a-wyzA-Z]*x[a-zA-Z-]*[:)]")
 
 
 class SlowPatternError(ValueError):
@@ -31,10 +33,12 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
     return [name for name, _ in full_matches(pattern, names)]
 
 
-def full_matches(pattern: str, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
+def full_matches(
+    pattern: str, names: Iterable[str], seconds: float = TIME_LIMIT_SECONDS
+) -> Iterator[tuple[str, Any]]:
     """As `matching`, and with each name comes its match object."""
     compiled = compile_pattern(pattern)
-    remaining = TIME_LIMIT_SECONDS
+    remaining = seconds
     for name in names:
         started = time.thread_time()
         try:
@@ -49,17 +53,27 @@ def full_matches(pattern: str, names: Iterable[str]) -> Iterator[tuple[str, Any]
 
 
 def compile_pattern(pattern: str) -> Any:
+    if not isinstance(pattern, str | re.Pattern):
+        raise TypeError(f"A pattern is text such as '.*/kernel', but got {pattern!r}.")
     if isinstance(pattern, str) and len(pattern) > MAX_PATTERN_LENGTH:
         raise ValueError(
             f"The pattern is longer than {MAX_PATTERN_LENGTH:,} characters: shorten it."
         )
     pattern = check_pattern(pattern, "The")
-    if math.prod(max(1, int(count)) for count in _COUNTED_REPEAT.findall(pattern)) > _MAX_REPEATS:
+    if _VERBOSE_FLAG.search(pattern):
+        raise ValueError(f"The pattern {pattern!r} uses the flag 'x'. Write it without.")
+    if _written_out(pattern) > _MAX_WRITTEN_OUT:
         raise _too_slow(pattern)
     try:
         return regex.compile(pattern)
     except (regex.error, RecursionError) as error:
         raise ValueError(f"The pattern {pattern!r} cannot be used: {error}. Simplify it.") from None
+
+
+def _written_out(pattern: str) -> int:
+    """The most that it can grow to: a repeat is copied for its least count, and once more."""
+    copies = math.prod(int(count) + 1 for count in _COUNTED_REPEAT.findall(pattern))
+    return len(pattern) * copies << pattern.count(")+")
 
 
 def _too_slow(pattern: str) -> SlowPatternError:

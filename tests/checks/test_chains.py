@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gradwatch as gw
+from gradwatch.chain.plan import Rule, Stage
 from gradwatch.checks.clipping import suggested_clip
 from gradwatch.events.manifest import OptimizerInfo
 from tests.checks.answers import alarms, flat, notes
@@ -64,6 +65,24 @@ def test_patterns_with_no_effect_are_reported_once_with_the_fix(tmp_path):
     assert "'.*/kernel'" in unmatched.advice
     assert shadowed.variables == ["dense_1/bias"]
     assert "before 'dense.*'" in shadowed.advice
+
+
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        ["(a|aa)" * 30 + "[bc]"],
+        ["(a|a)" * 35 + "[bc]"],
+        [f"(a|aa)+[b{number}]" for number in range(1000)],
+        ["(" * 12 + "a|aa" + ")+" * 12 + "[bc]"],
+        ["a{99999999999999999999}"],
+        ["(" * 5000 + "b" + ")" * 5000],
+    ],
+    ids=["branches", "equal branches", "many", "nested", "count", "deep"],
+)
+def test_no_pattern_in_a_file_stalls_the_search_for_its_fix(recorded, patterns):
+    stage = Stage("Custom", rules=tuple(Rule(pattern, matched=False) for pattern in patterns))
+    findings = recorded(steady(20, 1), names=["a" * 100], chain=[stage])
+    assert {finding.kind for finding in findings} == {"unmatched_pattern"}
 
 
 def test_a_pattern_may_wait_for_layers_to_be_unfrozen(tmp_path):

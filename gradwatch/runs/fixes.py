@@ -1,0 +1,48 @@
+"""The likely fix for a pattern that comes from a file or a visitor, and so may be slow."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from gradwatch.chain.patterns import correction, nearest_names
+from gradwatch.runs.matching import TIME_LIMIT_SECONDS, SlowPatternError, full_matches
+
+# To compare two texts cannot be interrupted, and takes the product of their lengths or more.
+_MAX_PATTERN_LENGTH = 200
+_MAX_NAME_LENGTH = 1000
+
+
+class Fixes:
+    """`suggest_fix`, with one time limit for all the patterns that it is given."""
+
+    def __init__(self) -> None:
+        self._deadline = time.thread_time() + TIME_LIMIT_SECONDS
+
+    def suggest(self, pattern: str, names: Sequence[str]) -> str:
+        """A sentence or two, or nothing once the time is up."""
+        if len(pattern) > _MAX_PATTERN_LENGTH:
+            return ""
+        try:
+            corrected = correction(pattern, lambda candidate: self._hits(candidate, names))
+            return corrected or nearest_names(pattern, self._in_time(names))
+        except TimeoutError:
+            return ""
+
+    def _hits(self, pattern: str, names: Sequence[str]) -> list[str]:
+        seconds = self._seconds_left()
+        try:
+            return [name for name, _ in full_matches(pattern, self._in_time(names), seconds)]
+        except SlowPatternError:
+            raise TimeoutError from None
+        except ValueError:
+            return []
+
+    def _in_time(self, names: Sequence[str]) -> Iterator[str]:
+        for name in names:
+            self._seconds_left()
+            if len(name) <= _MAX_NAME_LENGTH:
+                yield name
+
+    def _seconds_left(self) -> float:
+        if (seconds := self._deadline - time.thread_time()) <= 0:
+            raise TimeoutError
+        return seconds
