@@ -8,8 +8,8 @@ from gradwatch.charts import failures, grid, markup
 from gradwatch.charts.history import History
 from gradwatch.charts.scope import Scope
 from gradwatch.charts.tables import incidents_table
-from gradwatch.charts.text import printable
 from gradwatch.checks.incidents import Incident
+from gradwatch.events.untrusted import printable
 
 
 def draw(scene: Scene) -> None:

@@ -7,7 +7,7 @@ from widgets.scene import Scene
 from gradwatch.charts import markup
 from gradwatch.charts.history import History
 from gradwatch.charts.tables import damage_table, findings_table
-from gradwatch.charts.text import printable
+from gradwatch.events.untrusted import printable
 from gradwatch.runs.overview import epoch_tags, scalar_tags
 
 _FINDINGS_IN_VIEW = 3

@@ -5,7 +5,8 @@ import streamlit as st
 from gradwatch.charts.grid import Pool
 from gradwatch.charts.layers import Row, rows_for
 from gradwatch.charts.scope import Scope
-from gradwatch.charts.text import STAT_NAMES, printable
+from gradwatch.charts.text import STAT_NAMES
+from gradwatch.events.untrusted import printable
 from widgets import show, url
 from widgets.scene import Scene
 

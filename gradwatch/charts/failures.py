@@ -9,9 +9,10 @@ from gradwatch.chain.plan import Stage
 from gradwatch.charts import style
 from gradwatch.charts.grid import flat_layer, margins, row_axis, row_labels, rows_height
 from gradwatch.charts.layers import rows_for
-from gradwatch.charts.text import escape, printable, shorten
+from gradwatch.charts.text import escape, shorten
 from gradwatch.checks.incidents import Incident
 from gradwatch.checks.wording import counted, moment
+from gradwatch.events.untrusted import printable
 from gradwatch.runs import Run
 from gradwatch.runs.outline import Phase
 from gradwatch.runs.overview import outline, scalar_tags

@@ -9,11 +9,10 @@ from gradwatch.charts.scope import Scope, Slice
 from gradwatch.checks import Finding
 from gradwatch.checks.incidents import Incident
 from gradwatch.events.block import Floats
+from gradwatch.events.untrusted import spreadsheet_text
 from gradwatch.runs import Run
 
 _SPARKLINE_POINTS = 40
-# What makes a spreadsheet read a cell as a formula.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def variables_table(scope: Scope, moment: Slice) -> pd.DataFrame:
@@ -72,7 +71,7 @@ def as_csv(table: pd.DataFrame) -> bytes:
     """Text that a spreadsheet would run as a formula gets a quote in front, and so stays text."""
 
     def defused(cell: object) -> object:
-        return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+        return spreadsheet_text(cell) if isinstance(cell, str) else cell
 
     texts = [name for name, dtype in table.dtypes.items() if dtype.kind not in "biuf"]
     safe = table.copy()

@@ -5,6 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from gradwatch.events.untrusted import printable
+
 # Plotly knows few named entities. It also gives `$` to MathJax, and `%{` to its templates.
 _ENTITIES = {ord(character): f"&#{ord(character)};" for character in "<>&\"'$%"}
 # Each with the separator that ends it.
@@ -24,13 +26,6 @@ STAT_NAMES = {
     "update_norm": "Update norm",
     "update_ratio": "Update-to-weight ratio",
 }
-
-
-def printable(text: str) -> str:
-    """Control characters, such as a terminal's escapes, are spelled out."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def escape(text: str) -> str:

@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
+from gradwatch.cli.usage import RunsPath, Tags, bad_input_exits, runs_at, say
+from gradwatch.events.untrusted import printable
+
 if TYPE_CHECKING:
     from gradwatch.checks import Finding
     from gradwatch.runs import Run
@@ -33,36 +36,25 @@ class _Checked(NamedTuple):
 
 
 def check(
-    path: Annotated[str, typer.Argument(help="A run, a folder of runs, or a URL.")],
+    path: RunsPath,
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list of findings.")] = False,
     fail_on: Annotated[
         Level, typer.Option(case_sensitive=False, help="Exit with 1 at this severity or worse.")
     ] = Level.error,
-    tag: Annotated[
-        list[str] | None,
-        typer.Option(help="Another tool's gradient tags, such as 'norms/<var>'. Repeatable."),
-    ] = None,
+    tag: Tags = None,
 ) -> None:
     """Say what is wrong with a run, or with each run under a folder.
 
     Exits with 0 if nothing is as grave as --fail-on, 1 if something is, and 2 if it cannot tell.
     """
-    # Imported here, so that `gradwatch --help` does not wait for pandas.
-    from gradwatch.runs import find_runs
-
-    try:
-        runs = find_runs(path, tags=tag)
-        if not runs:
-            raise FileNotFoundError(f"There are no event files in {path} or below it.")
-    except (OSError, ValueError, ImportError) as error:
-        typer.echo(_inert(f"Error: {error}"), err=True)
-        raise typer.Exit(2) from None
+    with bad_input_exits():
+        runs = runs_at(path, tag)
     results = []
     while runs:
         # One run at a time is held in memory.
         results.append(result := _check(runs.pop(0)))
         if result.error:
-            typer.echo(_inert(f"Error: {result.name}: {result.error}"), err=True)
+            say(f"Error: {result.name}: {result.error}")
         elif not as_json:
             _print(result)
     if as_json:
@@ -85,7 +77,7 @@ def _check(run: "Run") -> _Checked:
 
 def _exit_code(results: list[_Checked], level: Level, path: str) -> int:
     if all(result.is_empty for result in results):
-        typer.echo(_inert(f"Error: The event files in {path} hold no steps to check."), err=True)
+        say(f"Error: The event files in {path} hold no steps to check.")
         return 2
     if any(finding.at_least(level.value) for result in results for finding in result.findings):
         return 1
@@ -101,7 +93,7 @@ def _print(result: _Checked) -> None:
 
     def line(indent: int, *parts: tuple[str, str]) -> None:
         """`Text` takes no markup. In a pipe or a CI log, a line stays whole so that grep works."""
-        text = Text.assemble(*((_inert(words), style) for words, style in parts))
+        text = Text.assemble(*((printable(words), style) for words, style in parts))
         if console.is_terminal:
             console.print(Padding(text, (0, 0, 0, indent), expand=False))
         else:
@@ -127,8 +119,3 @@ def _row(result: _Checked, finding: "Finding") -> dict[str, Any]:
     }
     fields = dataclasses.asdict(finding) | {"evidence": evidence}
     return {"run": result.name, "path": result.path, **fields}
-
-
-def _inert(text: str) -> str:
-    """Names come from files, and must not reach the terminal as escape codes."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
 
 import typer
 
+from gradwatch.cli.usage import RunsPath, Tags, bad_input_exits, file_to_write, runs_at, say
+from gradwatch.events.untrusted import spreadsheet_text
+
 if TYPE_CHECKING:
     import pandas as pd
 
     from gradwatch.runs import Run
 
-# A spreadsheet takes a cell that starts with one of these for a formula.
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
-
 
 def export(
-    path: Annotated[str, typer.Argument(help="A run, a folder of runs, or a URL.")],
+    path: RunsPath,
     output: Annotated[Path, typer.Option("--output", "-o", help="A .parquet or .csv file.")],
     match: Annotated[str, typer.Option(help="Only the variables that this matches.")] = ".*",
     at: Annotated[
@@ -25,33 +25,18 @@ def export(
     superseded: Annotated[
         bool, typer.Option("--superseded", help="Include steps that a restart replaced.")
     ] = False,
-    tag: Annotated[
-        list[str] | None,
-        typer.Option(help="Another tool's gradient tags, such as 'norms/<var>'. Repeatable."),
-    ] = None,
+    tag: Tags = None,
 ) -> None:
     """Write the stats of a run, or of all runs under a folder, to Parquet or CSV."""
-    # Imported here, so that `gradwatch --help` does not wait for pandas.
-    from gradwatch.runs import find_runs
-
-    try:
-        _check_output(output)
-        runs = find_runs(path, tags=tag)
-        if not runs:
-            raise FileNotFoundError(f"There are no event files in {path} or below it.")
+    with bad_input_exits():
+        if output.suffix.lower() not in (".parquet", ".csv"):
+            raise ValueError(
+                f"Cannot tell the format of {output}. End its name in .parquet or .csv."
+            )
+        target, runs = file_to_write(output), runs_at(path, tag)
         count = len(runs)
-        rows = _write(_tables(runs, match, at, superseded), output)
-    except (OSError, ValueError, ImportError) as error:
-        _say(f"Error: {error}")
-        raise typer.Exit(2) from None
-    typer.echo(f"Wrote {rows:,} rows from {count:,} run{'s' * (count > 1)} to {output}")
-
-
-def _check_output(output: Path) -> None:
-    if output.suffix.lower() not in (".parquet", ".csv"):
-        raise ValueError(f"Cannot tell the format of {output}. End its name in .parquet or .csv.")
-    if output.is_dir() or not output.expanduser().parent.is_dir():
-        raise OSError(f"Cannot write {output}. Name a file in a local folder that exists.")
+        rows = _write(_tables(runs, match, at, superseded), target)
+    say(f"Wrote {rows:,} rows from {count:,} run{'s' * (count > 1)} to {output}", err=False)
 
 
 def _tables(
@@ -63,6 +48,7 @@ def _tables(
 
     from gradwatch.runs.streaming import stats_in_parts
 
+    whose = f" whose whole name matches {match!r}"
     console, count = Console(stderr=True), len(runs)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Exporting", total=count)
@@ -76,16 +62,15 @@ def _tables(
             except ValueError as error:
                 raise ValueError(f"{run.name}: {error}") from None
             if not rows:
-                _say(f"{run.name} has no stats by variable{' that match' * (match != '.*')}.")
+                say(f"{run.name} has no stats by variable{whose * (match != '.*')}.")
             if run.damage:
                 lost = sum(damage.bytes for damage in run.damage)
-                _say(f"{run.name}: {lost:,} bytes could not be read: {run.damage[0].cause}.")
+                say(f"{run.name}: {lost:,} bytes could not be read: {run.damage[0].cause}.")
 
 
 def _write(tables: Iterator[tuple[str, "pd.DataFrame"]], output: Path) -> int:
     """The file appears only once it is whole."""
-    output, rows = output.expanduser(), 0
-    is_csv = output.suffix.lower() == ".csv"
+    rows, is_csv = 0, output.suffix.lower() == ".csv"
     partial = output.with_name(f".{output.name}.partial")
     try:
         with partial.open("wb") as file, _writer(file, is_csv) as writer:
@@ -117,7 +102,7 @@ def _to_arrow(run: str, table: "pd.DataFrame", is_csv: bool) -> Any:
     import pyarrow as pa
 
     def text(names: list[str], codes: Any) -> Any:
-        safe = [f"'{n}" if is_csv and n.startswith(_FORMULA_STARTS) else n for n in names]
+        safe = map(spreadsheet_text, names) if is_csv else names
         return pa.array([n.encode(errors="replace") for n in safe], pa.string()).take(codes)
 
     columns = {"run": text([run], np.zeros(len(table), np.int8))}
@@ -137,8 +122,3 @@ def _to_arrow(run: str, table: "pd.DataFrame", is_csv: bool) -> Any:
         else:
             columns[str(name)] = pa.array(column.to_numpy())
     return pa.table(columns)
-
-
-def _say(message: str) -> None:
-    """Names come from files, and must not reach the terminal as escape codes."""
-    typer.echo("".join(c if c.isprintable() else repr(c)[1:-1] for c in message), err=True)

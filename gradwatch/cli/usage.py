@@ -1,11 +1,19 @@
-"""How commands speak, and how they answer bad input."""
+"""What commands share: their arguments, how they speak, and how they answer bad input."""
 
 import contextlib
+import os
 from collections.abc import Iterator
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gradwatch.events.untrusted import printable
+
+if TYPE_CHECKING:
+    from gradwatch.runs import Run
+
+RunsPath = Annotated[str, typer.Argument(help="A run, a folder of runs, or a URL.")]
 Tags = Annotated[
     list[str] | None,
     typer.Option("--tag", help="Another tool's gradient tags, such as 'norms/<var>'. Repeatable."),
@@ -14,10 +22,7 @@ Tags = Annotated[
 
 def say(message: str, *, err: bool = True) -> None:
     """Control characters are spelled out, so that a name in a file cannot drive the terminal."""
-    spelled = (
-        repr(character)[1:-1] if not character.isprintable() else character for character in message
-    )
-    typer.echo("".join(spelled), err=err)
+    typer.echo(printable(message), err=err)
 
 
 @contextlib.contextmanager
@@ -28,3 +33,21 @@ def bad_input_exits() -> Iterator[None]:
     except (OSError, ValueError, ImportError) as error:
         say(f"Error: {error}")
         raise typer.Exit(2) from None
+
+
+def runs_at(path: str, tags: list[str] | None) -> list["Run"]:
+    """At least one run."""
+    # Imported here, so that `gradwatch --help` does not wait for pandas.
+    from gradwatch.runs import find_runs
+
+    if runs := find_runs(path, tags=tags):
+        return runs
+    raise FileNotFoundError(f"There are no event files in {path} or below it.")
+
+
+def file_to_write(output: Path) -> Path:
+    # Unlike its pathlib namesake, this accepts an unknown ~user.
+    target = Path(os.path.expanduser(output))  # noqa: PTH111
+    if target.is_dir() or not target.parent.is_dir():
+        raise OSError(f"Cannot write {output}. Name a file in a local folder that exists.")
+    return target

@@ -86,6 +86,7 @@ def test_names_stay_text_in_a_spreadsheet(tmp_path):
         (["empty", "-o", "old.csv"], "no event files"),
         (["run", "-o", "a.xlsx"], ".parquet or .csv"),
         (["run", "-o", "missing/a.csv"], "folder that exists"),
+        (["run", "-o", "~no-such-user/a.csv"], "folder that exists"),
         (["run", "-o", "old.csv", "--at", "nowhere"], "no tap named"),
         (["run", "-o", "old.csv", "--match", "("], "not a valid regular expression"),
     ],
