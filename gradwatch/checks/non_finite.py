@@ -142,4 +142,12 @@ def _advice(timeline: Timeline, incident: Incident) -> Iterator[str]:
     if incident.harmed_non_trainable:
         yield "Inference uses the damaged weights: restore them from an earlier checkpoint."
     if incident.harmed_trainable:
-        yield "CheckGradient() at the end of the chain keeps such a step out of the weights."
+        yield _where_to_check(timeline, incident)
+
+
+def _where_to_check(timeline: Timeline, incident: Incident) -> str:
+    """Any later, and a clip may have hidden the failure or spread it."""
+    place = "first in the chain"
+    if incident.made_by is not None:
+        place = f"right after {timeline.phase.chain[incident.made_by].processor}"
+    return f"CheckGradient() {place} keeps such a step out of the weights."

@@ -32,6 +32,7 @@ def test_the_source_is_named_although_a_clip_spreads_it(tmp_path):
     assert finding.variables == ["dense_1/kernel", "dense_0/kernel", "dense_0/bias"]
     assert (finding.step, finding.epoch, finding.batch) == (60, 2, 10)
     assert "epoch 2, batch 10" in finding.message
+    assert "CheckGradient() first in the chain" in finding.advice
 
 
 @pytest.mark.parametrize("hidden", [False, True])
@@ -42,6 +43,7 @@ def test_a_stage_that_makes_it_is_blamed_even_if_a_later_one_hides_it(recorded, 
     [finding] = recorded(norms, chain=chain, after={0: mapped, 1: norms if hidden else mapped})
     assert (finding.step, finding.variables, finding.stage) == (30, ["dense_0/bias"], 0)
     assert ("harmed_weights" in finding.evidence) != hidden
+    assert ("CheckGradient() right after MapGradient" in finding.advice) != hidden
 
 
 def test_a_skipped_step_is_reported_with_the_statistics_that_it_damaged(tmp_path):
