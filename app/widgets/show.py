@@ -115,8 +115,10 @@ def progress(doing: str) -> Iterator[Callable[[float], None]]:
             slot.progress(share, doing)
             due = time.monotonic() + 0.2
 
-    yield report
-    slot.empty()
+    try:
+        yield report
+    finally:
+        slot.empty()
 
 
 @contextlib.contextmanager
