@@ -96,6 +96,18 @@ def test_a_library_finds_its_runs_by_name_or_path_and_nothing_else(tmp_path):
         library.open(str(tmp_path / "runs-private"))
 
 
+def test_a_link_serves_the_run_that_it_leads_to_and_nothing_beside_that(tmp_path):
+    for path in ("elsewhere/linked", "elsewhere/private", "runs/own"):
+        write_run(tmp_path / path, steady())
+    (tmp_path / "runs" / "link").symlink_to(tmp_path / "elsewhere" / "linked")
+    library = Library([str(tmp_path / "runs")])
+    assert library.listing().names == ["link", "own"]
+    assert len(library.open("link").steps()) == 100
+    for typed in ("runs/link/../private", "elsewhere/private"):
+        with pytest.raises(LookupError):
+            library.resolve(f"{tmp_path}/{typed}")
+
+
 def test_runs_of_several_folders_get_distinct_names(tmp_path):
     for path in ("old/first", "new/first", "other/new/first"):
         write_run(tmp_path / path, steady())
