@@ -46,6 +46,7 @@ class Foreign(Source):
             for tag, series in [*scalars.items(), *histograms.items()]
             if counts_epochs(tag) == in_epochs
         ]
+        inside = [] if variables else runs_inside()
         self.outline = Outline(
             ours=False,
             variables=variables,
@@ -58,7 +59,7 @@ class Foreign(Source):
             loss_tag=loss,
             learning_rate_tag=rate,
             step_unit="epoch" if in_epochs else "step",
-            notices=tuple(_notices(readings, own, estimated, [] if variables else runs_inside())),
+            notices=tuple(_notices(readings, own, estimated, inside, [*scalars, *histograms])),
         )
 
     def steps(self) -> pd.DataFrame:
@@ -179,6 +180,7 @@ def _notices(
     own: Sequence[Convention],
     estimated: bool,
     runs_inside: Sequence[str],
+    tags: Sequence[str],
 ) -> Iterator[str]:
     used = {reading.given for reading in readings}
     for pattern in dict.fromkeys(row.given for row in own if row.given not in used):
@@ -188,9 +190,20 @@ def _notices(
         has_norm = any(reading.holds == GLOBAL_NORM for reading in readings)
         what = "a global norm, but no gradients by variable" if has_norm else "no gradients"
         yield f"This log has {what}. {_HOW_TO_RECORD}"
+        read = {reading.tag for reading in readings}
+        if unknown := [tag for tag in tags if _hints_at_gradients(tag) and tag not in read]:
+            yield (
+                f"It has tags that gradwatch does not know: {listing(unknown, 2)}. If they hold "
+                "gradients, give a tag pattern with <var> in place of the variable's name."
+            )
     if runs_inside:
         yield f"Its subfolders hold other runs, which may have them: {listing(runs_inside, 5)}."
     if len(norms) > 1:
         yield f"This log has several global norms: {listing(norms, 5)}. Tables by step show one."
     if estimated:
         yield "Some norms are estimates, from histogram buckets, moving averages or deviations."
+
+
+def _hints_at_gradients(tag: str) -> bool:
+    """RLlib's `grad_time_ms` does not."""
+    return "grad" in tag.lower() and "time" not in tag.lower()

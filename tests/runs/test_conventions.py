@@ -204,3 +204,9 @@ def test_a_users_pattern_beats_the_built_in_ones_and_may_name_any_stat(tmp_path)
 def test_a_bad_pattern_is_explained(tmp_path, tags, error, message):
     with pytest.raises(error, match=message):
         opened(tmp_path, {"a" * 80: 1.0}, tags=tags)
+
+
+def test_tags_that_look_like_gradients_are_pointed_out_until_a_pattern_reads_them(tmp_path):
+    write_log(tmp_path, {"grad_time_ms": [1.0], "my_grads/dense/size": [2.0]})
+    assert "know: 'my_grads/dense/size'." in overview.outline(gw.open_run(tmp_path)).notices[-1]
+    assert not overview.outline(gw.open_run(tmp_path, tags="my_grads/<var>/size")).notices
