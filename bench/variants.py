@@ -14,6 +14,8 @@ import gradwatch as gw
 from bench.models import Workload
 
 _WARM_UP = 3
+# Low enough that random labels never drive a model into saturation, and its gradients to zero.
+_RATE = 1e-5
 
 
 class Stopwatch(keras.callbacks.Callback):
@@ -40,7 +42,9 @@ class Trial:
         if variant in _WRITERS:
             optimizer = by_hand(_WRITERS[variant], self.folder)
         else:
-            optimizer = keras.optimizers.Adam(global_clipnorm=1 if variant == "own clip" else None)
+            optimizer = keras.optimizers.Adam(
+                _RATE, global_clipnorm=1 if variant == "own clip" else None
+            )
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         self.model.compile(optimizer, loss, jit_compile=xla)
 
@@ -79,7 +83,7 @@ def by_hand(write: Callable[[str, tf.Tensor, tf.Tensor], None], folder: str) -> 
                     write(f"gradient{index}", tf.convert_to_tensor(gradient), step)
             super().apply(grads, trainable_variables)
 
-    return Logging()
+    return Logging(_RATE)
 
 
 def write_norm(tag: str, gradient: tf.Tensor, step: tf.Tensor) -> None:

@@ -18,7 +18,7 @@ def explain(processors: Iterable[GradientProcessor], model_or_names: Any) -> "pd
 
     if isinstance(model_or_names, str):
         raise TypeError(f"explain takes a model or a list of names: try [{model_or_names!r}].")
-    is_model = hasattr(model_or_names, "trainable_variables")
+    is_model = "trainable_variables" in dir(model_or_names)
     if not is_model and not isinstance(model_or_names, Iterable):
         raise TypeError(f"explain takes a model or a list of names, not {model_or_names!r}.")
     names = [] if is_model else list(model_or_names)

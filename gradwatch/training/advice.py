@@ -1,7 +1,6 @@
 """What a hook tells its user while attaching and tracing, each thing once."""
 
 import sys
-from collections import Counter
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any
@@ -90,15 +89,10 @@ class Advice:
                 f"XLA if they never end. {fix}"
             )
 
-    def on_repeats(self, names: Sequence[str], *, refuse: bool) -> None:
-        repeated = [name for name, count in Counter(names).items() if count > 1]
-        message = (
-            f"The optimizer got {listing(repeated)} more than once, and would update it as often. "
-            "List each variable once, as model.trainable_variables does."
-        )
+    def on_obstacle(self, message: str, *, refuse: bool) -> None:
         if refuse:
             raise ValueError(message)
-        if self._is_new("repeats"):
+        if self._is_new("obstacle"):
             warn(f"{message} Until then gradwatch records nothing.")
 
     def on_dropped(self, layout: Layout) -> None:

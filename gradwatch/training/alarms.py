@@ -140,7 +140,12 @@ def _audit(hook: Hook, step: int) -> Audit:
         slots = {id(slot) for f in hook.fronts.values() for slot in _own_variables(f.inner, memory)}
         weights = [weight for weight in weights if id(weight) not in slots]
     weights = [weight for weight in weights if backing(weight).dtype.is_floating]
-    damaged = [weight for weight in weights if not memory.is_finite(first_copy(weight))]
+    # A fixed weight that holds -Inf, and nothing worse, is a mask.
+    damaged = [
+        weight
+        for weight in weights
+        if memory.is_damaged(first_copy(weight), allow_minus_inf=not weight.trainable)
+    ]
 
     def named(chosen: Sequence[Any]) -> tuple[str, ...]:
         return tuple(hook.names.of(chosen))

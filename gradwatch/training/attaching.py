@@ -114,7 +114,9 @@ def _wrap(optimizer: Optimizer, stage: Accumulate | AfterUpdate) -> Optimizer:
 
 
 def _warn_if_traced(front: Front, consequence: str) -> None:
-    if renew_traces(front):
+    hook = Hook.find(front.optimizer)
+    # In the middle of `fit`, the trace that is left is the callback's own, which it then renews.
+    if renew_traces(front) and not (hook and hook.claimed == "fit"):
         warn(
             f"A tf.function that calls this optimizer is already traced, and will go on "
             f"{consequence}. Define that function again."

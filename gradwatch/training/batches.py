@@ -7,10 +7,11 @@ from typing import Any
 import tensorflow as tf
 
 from gradwatch.events.block import UNKNOWN
+from gradwatch.training import internals
 from gradwatch.training.hook import Hook
 from gradwatch.training.losses import LossListener, Weighted
 from gradwatch.training.marks import Mark
-from gradwatch.training.names import first_copy
+from gradwatch.training.names import first_copy, weights_of
 from gradwatch.training.patches import unconverted
 from gradwatch.training.ring import Memory, Ring
 
@@ -25,18 +26,26 @@ class BatchNotes:
     def __init__(self, model: Any, optimizers: Mapping[str, Any], least_room: int) -> None:
         self.listener = LossListener()
         self._optimizers = optimizers
-        weights = model.trainable_variables
+        weights = weights_of(model)
         memory = Memory(first_copy(weights[0]).device if weights else None)
         self.ring = Ring(memory, _COLUMNS * len(optimizers), max(_LEAST_CAPACITY, least_room))
 
     def wrap(self, train_step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        begin, end = unconverted(self.listener.begin), unconverted(self._end)
+        # A `train_step` that is itself a `tf.function` would keep its trace, and so the chain of
+        # one `fit` for all others. A new one takes its place.
+        body = getattr(train_step, "python_function", train_step)
+
+        # Left open to AutoGraph, which `tf_keras` applies to the model's layers through this.
         def noted_train_step(data: Any) -> Any:
-            self.listener.begin()
-            logs = train_step(data)
-            self._end(logs)
+            begin()
+            logs = body(data)
+            end(logs)
             return logs
 
-        return unconverted(noted_train_step)
+        return (
+            noted_train_step if body is train_step else internals.like(train_step, noted_train_step)
+        )
 
     def _end(self, logs: Any) -> None:
         losses = self.listener.end(logs, self._optimizers)

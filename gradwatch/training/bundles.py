@@ -52,12 +52,11 @@ class Bundles:
             for stacks in self._matrices
         ]
 
-    def blanks(self, *, empty: bool) -> list[tf.Tensor]:
-        """Zeros in place of `stack`'s matrices, or if `empty`, as many rows of nothing."""
+    def blanks(self) -> list[tf.Tensor]:
+        """In place of `stack`'s matrices, as many rows of nothing."""
         return [
-            tf.zeros([sum(len(s.members) for s in stacks), 0 if empty else first.size], first.dtype)
+            tf.zeros([sum(len(stack.members) for stack in stacks), 0], stacks[0].dtype)
             for stacks in self._matrices
-            for first in stacks[:1]
         ]
 
     def collect(self, results: Sequence[tf.Tensor]) -> tf.Tensor:

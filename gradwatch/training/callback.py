@@ -1,7 +1,6 @@
 """`GradWatch`, the Keras callback."""
 
 import os
-import weakref
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -112,4 +111,5 @@ class GradWatch(keras.callbacks.Callback):  # type: ignore[misc]
     _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
 
 
-_RUNNING: weakref.WeakSet[GradWatch] = weakref.WeakSet()
+# A `fit` that fails before its first batch leaves its callback here, for the next one to finish.
+_RUNNING: set[GradWatch] = set()

@@ -111,11 +111,14 @@ class Drain:
 
     def _serve(self) -> None:
         due = time.monotonic() + _SECONDS_BETWEEN_DRAINS
+        abandoned = False
         while True:
             try:
                 done, closing = self._requests.get(timeout=_SECONDS_BETWEEN_GLANCES)
             except queue.Empty:
-                done, closing = None, self._abandoned()
+                # Two glances, since the other thread's stack moves while we look at it.
+                suspected, abandoned = abandoned, self._abandoned()
+                done, closing = None, suspected and abandoned
                 if not closing and time.monotonic() < due:
                     continue
             due = time.monotonic() + _SECONDS_BETWEEN_DRAINS

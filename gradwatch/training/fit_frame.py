@@ -1,6 +1,7 @@
 """Notices that `fit` has ended with an exception, of which Keras tells no callback."""
 
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from typing import Any
 
 from gradwatch.training.patches import Patches
 
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _CALLBACK_EVENTS = (
     "on_epoch_begin",
     "on_epoch_end",
@@ -44,6 +46,8 @@ class FitFrame:
     def has_ended(self) -> bool:
         frame = sys._current_frames().get(self._thread)
         while frame and frame is not self._frame:
+            if frame.f_back is None and frame.f_code.co_flags & _SUSPENDS:
+                return False  # it yielded while we looked, which cut it off from its callers
             frame = frame.f_back
         return self.in_fit and frame is None
 

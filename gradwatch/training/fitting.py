@@ -54,7 +54,8 @@ class Fitting:
         if not self._optimizers:
             raise ValueError("GradWatch found no optimizer on the model: compile it with one.")
         self._batches_per_call = internals.steps_per_execution(model)
-        options = replace(options, least_room=2 * _CALLS_PER_BATCH * self._batches_per_call)
+        least_room = 2 * _CALLS_PER_BATCH * self._batches_per_call
+        options = replace(options, least_room=least_room, always_marked=True)
         self._drain: drain.Drain | None = None
         self._closing = threading.Lock()
         self.closed = self._replaced = False
@@ -82,7 +83,7 @@ class Fitting:
         cleanup: contextlib.ExitStack,
     ) -> Recorder:
         hook, front = prepare(self._optimizers[name], chain, self.model)
-        hook.claim()
+        hook.claim("fit")
         cleanup.callback(hook.release)
         if chain and any(same_chain(chain, attached) for attached in hook.attachments):
             warn("GradWatch's processors are already attached to the optimizer. They run once.")
@@ -101,7 +102,8 @@ class Fitting:
 
     def _compile(self, options: Options) -> _Compiled:
         model, patches = self.model, self._patches
-        plain = model.train_function or model.make_train_function()
+        model.make_train_function()
+        plain = model.train_function
         key = [(r.hook, r.hook.chain) for r in self._recorders], options.least_room
         kept: _Compiled | None = vars(plain).get(_CACHE)
         reusable = kept if kept and kept.key == key else None
@@ -175,11 +177,14 @@ class Fitting:
             recorder.alarms.farewell(recorder.folder())
         if self._drain:
             self._drain.give_warnings()
-            if not self.has_recorded and self._marks.any_batch:
-                warn(
-                    "GradWatch recorded nothing: train_step called no optimizer that is an "
-                    "attribute of the model. Make it one, or use gradwatch.watch."
-                )
+        by_hand = not self._frame.in_fit and any(
+            recorder.counter() != recorder.counter_when_attached for recorder in self._recorders
+        )
+        if not self.has_recorded and (self._marks.any_batch or by_hand):
+            warn(
+                "GradWatch recorded nothing. It sees only the model's own train_step, calling an "
+                "optimizer that is an attribute of the model. For other loops, use gradwatch.watch."
+            )
 
     def _keep_newer_function(self) -> None:
         """Undoing the patches has brought back the function from before a `compile` mid-fit."""

@@ -108,11 +108,11 @@ class Flow:
             present = self.present
             estimate = derived
             derived = tensors.branch(
-                tf.reduce_all(estimate < tf.float32.max),
-                lambda: estimate,
+                tf.reduce_any(estimate >= tf.float32.max),
                 lambda: careful_norms(
                     [tensors.elements(tensors.multiply(present[n], f)) for n, f in factors.items()]
                 ),
+                lambda: estimate,
             )
         return self._multiplied(factors, derived)
 

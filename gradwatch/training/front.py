@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
@@ -115,7 +116,9 @@ class Front(abc.ABC):
 
     def settings(self) -> Mapping[str, Any]:
         try:
-            return dict(self.inner.get_config())
+            # Keras warns of saving a rate that is a lambda, and nothing is being saved.
+            with warnings.catch_warnings(action="ignore"):
+                return dict(self.inner.get_config())
         except (NotImplementedError, TypeError, ValueError, RuntimeError):
             return {}  # a schedule of the user's own need not be serialisable
 

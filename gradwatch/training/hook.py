@@ -4,13 +4,15 @@ The optimizer's class and variables stay as they were, so a checkpoint holds not
 """
 
 import types
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import tensorflow as tf
 
 from gradwatch.chain import processors as p
+from gradwatch.chain.problems import listing
 from gradwatch.chain.wrappers import Accumulate, AfterUpdate
 from gradwatch.training import modes
 from gradwatch.training.advice import Advice
@@ -34,7 +36,7 @@ class Hook:
         self.model: Any = None
         self.settings = Settings()
         self.state: State | None = None
-        self.claimed = False
+        self.claimed: Literal["fit", "loop"] | None = None
         self.advice = Advice()
         # What each call of `apply_grad_processors` attached, the first to run first.
         self.attachments: list[tuple[p.GradientProcessor, ...]] = []
@@ -76,17 +78,17 @@ class Hook:
         if not (patterns or self.names.variables or self.names.model is not None):
             self.names = names
 
-    def claim(self) -> None:
+    def claim(self, by: Literal["fit", "loop"]) -> None:
         """For a watcher, of which there can be one at a time."""
         if self.claimed:
             raise RuntimeError(
                 "This optimizer is already being watched. Use one GradWatch or one watch block."
             )
-        self.claimed = True
+        self.claimed = by
 
     def release(self) -> None:
         """With no chain, the optimizer gets its method back. Traced steps keep their state."""
-        self.claimed = False
+        self.claimed = None
         if not self.attachments:
             self._patches.undo()
             self.fronts.clear()
@@ -111,8 +113,8 @@ class Hook:
             return self._unrecorded(front, call)
         front.build(call)
         names = tuple(self.names.of([variable for _, variable in call.pairs]))
-        if len(set(names)) < len(names):
-            self.advice.on_repeats(names, refuse=bool(self.chain))
+        if obstacle := _obstacle(names, call):
+            self.advice.on_obstacle(obstacle, refuse=bool(self.chain))
             return self._unrecorded(front, call)
         layout = self._layout(front, names)
         self.advice.before_step(layout, self.settings.watched)
@@ -165,6 +167,20 @@ class Hook:
             layout.extend(forward_order(self.names, [n for n in every if n not in known]))
             self.advice.on_plan(layout, self.names, self.model)
         return layout
+
+
+def _obstacle(names: Sequence[str], call: Call) -> str | None:
+    """What the optimizer accepts and gradwatch cannot follow, with the fix."""
+    if len(set(names)) < len(names):
+        repeated = [name for name, count in Counter(names).items() if count > 1]
+        return (
+            f"The optimizer got {listing(repeated)} more than once, and would update it as often. "
+            "List each variable once, as model.trainable_variables does."
+        )
+    shapes = {name: backing(v).shape for name, (_, v) in zip(names, call.pairs, strict=True)}
+    if shapeless := [name for name, shape in shapes.items() if not shape.is_fully_defined()]:
+        return f"The shape of {listing(shapeless)} is not fixed. Give each variable a full shape."
+    return None
 
 
 def _whole(variable: Any) -> Any:

@@ -3,6 +3,7 @@
 The optimizer's are checked when attaching, so that a release which moves one gives a clear error.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -46,9 +47,36 @@ def in_xla() -> bool:
     return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
 
 
+def keep_branch_whole(result: tf.Tensor) -> None:
+    """Run the cond that gave `result` as one op, and not as switches among all of its ops.
+
+    One switch moves the whole step onto a slower executor, which also visits each op of the way
+    not taken. But a whole cond must fit on one device, which is certain only with no GPU.
+    """
+    cond = result.op.inputs[0].op if result.op.type == "Identity" else result.op
+    if cond.type in ("If", "StatelessIf") and not tf.config.list_physical_devices("GPU"):
+        cond._set_attr("_lower_using_switch_merge", tf.compat.v1.AttrValue(b=False))
+
+
+def like(compiled: Any, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`function` as a `tf.function` with the options of `compiled`."""
+    twin: Callable[[Any], Any] = tf.function(
+        function,
+        jit_compile=getattr(compiled, "_jit_compile", None),
+        autograph=getattr(compiled, "_autograph", True),
+        reduce_retracing=getattr(compiled, "_reduce_retracing", False),
+    )
+    return twin
+
+
 def creation_order(variable: tf.Variable) -> int:
     serial = str(getattr(variable, "_unique_id", "")).rpartition("_")[2]
     return int(serial) if serial.isdigit() else 0
+
+
+def is_layer(model: Any) -> bool:
+    """False for a plain `tf.Module`."""
+    return hasattr(model, "_flatten_layers")
 
 
 def sublayers(layer: Any) -> list[Any]:

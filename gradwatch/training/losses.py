@@ -33,8 +33,7 @@ class LossListener:
         self._thread = threading.local()
 
     def listen(self, patches: Patches, model: Any, optimizers: Mapping[str, Any]) -> None:
-        self._model, self._trackers = model, _trackers(model)
-        for metric in self._trackers.values():
+        for metric in _trackers(model):
             patches.set(metric, "update_state", self._on_update(metric))
             patches.set(metric, "result", self._on_result(metric))
         for optimizer in optimizers.values():
@@ -47,11 +46,7 @@ class LossListener:
     def end(self, logs: Any, optimizers: Mapping[str, Any]) -> list[Weighted | None]:
         """The loss that each of `optimizers` minimised, if it can be told."""
         heard, self._thread.heard = self._thread.heard, None
-        # What the step returns could be the running mean of a tracker that it has only just made.
-        trusted = (
-            isinstance(logs, Mapping) and _trackers(self._model).keys() <= self._trackers.keys()
-        )
-        logs = logs if trusted else {}
+        logs = logs if isinstance(logs, Mapping) else {}
         return [_loss(heard, logs, name, optimizer) for name, optimizer in optimizers.items()]
 
     def _heard(self) -> _Heard:
@@ -86,24 +81,50 @@ class LossListener:
         return unconverted(scale_loss)
 
 
-def _trackers(model: Any) -> dict[int, Any]:
+def _trackers(model: Any) -> list[Any]:
     metrics = [*model.metrics, internals.legacy_loss_tracker(model)]
-    return {id(metric): metric for metric in metrics if type(metric).__name__ == "Mean"}
+    return list({id(m): m for m in metrics if type(m).__name__ == "Mean"}.values())
 
 
 def _loss(heard: _Heard, logs: Mapping[str, Any], name: str, optimizer: Any) -> Weighted | None:
     """A GAN's `d_optimizer` goes with its `d_loss`."""
-    keys = [re.sub("optimizer|optim|opt", "loss", name), "loss"]
+    keys = [re.sub("optimizer|optim|opt", "loss", name)]
+    if name == "optimizer" or sum("loss" in key for key in logs) < 2:
+        keys.append("loss")  # among several losses, that one may well be another optimizer's
     sources = [heard.inputs.get(key) for key in keys]
     sources.insert(1 if keys[0] != "loss" else 2, heard.scaled.get(id(innermost(optimizer))))
     for logged in (logs[key] for key in keys if key in logs):
         tracker = next((tracker for value, tracker in heard.results if value is logged), None)
-        sources.append(heard.inputs.get(tracker) if tracker else [(logged, None)])
+        if tracker:
+            sources.append(heard.inputs.get(tracker))
+        elif not _may_be_running_mean(logged):
+            sources.append([(logged, None)])
     for source in sources:
         if usable := [_mean(*given) for given in source or () if all(map(_is_reachable, given))]:
             losses, weights = zip(*usable, strict=True)
             return tf.add_n(losses) / len(losses) if len(losses) > 1 else losses[0], weights[0]
     return None
+
+
+def _may_be_running_mean(value: Any) -> bool:
+    """Whether `value` could come from a tracker that is not among the model's metrics.
+
+    A tracker's result is one variable divided by another. An eager tensor does not tell.
+    """
+    if not tf.is_symbolic_tensor(value):
+        return False
+    division = _producer(value)
+    if "Call" in division.type:
+        return any(part.dtype == tf.resource for part in division.inputs)
+    return "Div" in division.type and all(
+        _producer(part).type == "ReadVariableOp" for part in division.inputs
+    )
+
+
+def _producer(tensor: tf.Tensor) -> tf.Operation:
+    while tensor.op.type in ("Identity", "Cast"):
+        tensor = tensor.op.inputs[0]
+    return tensor.op
 
 
 def _is_reachable(value: Any) -> bool:

@@ -25,7 +25,7 @@ class Names:
     """Hands out names. A variable keeps the one it got first."""
 
     def __init__(self, model: Any = None) -> None:
-        if model is not None and not hasattr(model, "trainable_variables"):
+        if model is not None and "trainable_variables" not in dir(model):
             raise TypeError(f"model must be a Keras model or a tf.Module, but got {model!r}.")
         self.model = model
         self.variables: dict[str, Any] = {}
@@ -57,13 +57,18 @@ def trainable_names(model_or_variables: Any) -> list[str]:
     if isinstance(model_or_variables, list):
         return Names().of(model_or_variables)
     model = model_or_variables
-    if not getattr(model, "built", True) and not model.trainable_variables:
+    if not weights_of(model):
         raise ValueError("The model has no variables yet: build it, or call it on one batch.")
     return Names(model).of(model.trainable_variables)
 
 
 def weights_of(model: Any) -> list[Any]:
-    return [] if model is None else list(getattr(model, "weights", None) or model.variables)
+    if model is None:
+        return []
+    try:
+        return list(model.weights if internals.is_layer(model) else model.variables)
+    except ValueError:  # an unbuilt tf_keras model
+        return []
 
 
 def _own_name(variable: Any) -> str:
@@ -72,16 +77,12 @@ def _own_name(variable: Any) -> str:
 
 def _paths(layer: Any, prefix: str = "") -> Iterator[tuple[Any, str]]:
     """Sublayers come first, so what is left of a layer's weights is its own."""
-    if not hasattr(layer, "weights"):
+    if not internals.is_layer(layer):
         yield from ((variable, _own_name(variable)) for variable in weights_of(layer))
         return
     for sublayer in internals.sublayers(layer):
         yield from _paths(sublayer, f"{prefix}{sublayer.name}/")
-    try:
-        weights = layer.weights
-    except ValueError:  # an unbuilt tf_keras model
-        return
-    for variable in weights:
+    for variable in weights_of(layer):
         yield variable, prefix + variable.name.removesuffix(":0").rpartition("/")[2]
 
 

@@ -3,11 +3,11 @@
 A norm is NaN or Inf exactly when an element is, so the norms double as the check for those.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from gradwatch.training.bundles import Bundles, arrange
+from gradwatch.training.bundles import Bundles, arrange, join
 from gradwatch.training.tensors import branch, measurable
 
 # Up to this size, the careful way costs no more than the fast one. Gradients that are exactly
@@ -34,11 +34,28 @@ def norms(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 def _fast_norms(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    """One pass in float32, and another only if that left its range."""
-    halves = tf.cast(tf.raw_ops.Pack(values=[tf.nn.l2_loss(t) for t in tensors]), tf.float64)
-    floors = [_SAFE_MEAN_SQUARE * (t.shape.num_elements() or 1e9) for t in tensors]
-    in_range = tf.reduce_all(tf.math.is_finite(halves) & (halves > floors))
-    return branch(in_range, lambda: tf.sqrt(2 * halves), lambda: careful_norms(tensors))
+    halves = tf.raw_ops.Pack(values=[tf.nn.l2_loss(tensor) for tensor in tensors])
+    sizes = [tensor.shape.num_elements() or 1e9 for tensor in tensors]
+    return _if_in_range(2 * tf.cast(halves, tf.float64), sizes, lambda: careful_norms(tensors))
+
+
+def matrix_norms(matrices: Sequence[tf.Tensor]) -> tf.Tensor:
+    """The norms of the rows of all `matrices`, in one vector. Long lone rows go the fast way."""
+    is_lone = [matrix.shape.as_list()[0] == 1 for matrix in matrices]
+    lone = [matrix for matrix, alone in zip(matrices, is_lone, strict=True) if alone]
+    singles = iter(tf.split(norms(lone), len(lone)) if lone else ())
+    return join(
+        [next(singles) if a else row_norms(m) for m, a in zip(matrices, is_lone, strict=True)]
+    )
+
+
+def _if_in_range(
+    squares: tf.Tensor, sizes: Sequence[float], otherwise: Callable[[], tf.Tensor]
+) -> tf.Tensor:
+    """The roots of sums that were taken in float32, unless one of them left its range."""
+    floors = [_SAFE_MEAN_SQUARE * size for size in sizes]
+    in_range = tf.reduce_all(tf.math.is_finite(squares) & (squares > floors))
+    return branch(~in_range, otherwise, lambda: tf.sqrt(squares))
 
 
 def careful_norms(tensors: Sequence[tf.Tensor]) -> tf.Tensor:

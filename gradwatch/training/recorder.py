@@ -38,6 +38,8 @@ class Options:
     verbose: bool
     session: Any = None
     least_room: int = 0
+    # Under `fit` a mark follows every call, however long the rest of the batch takes.
+    always_marked: bool = False
 
     def __post_init__(self) -> None:
         self.detail_every = arguments.whole(self.detail_every, "detail_every")
@@ -60,6 +62,7 @@ class Recorder:
         self.recorded = 0
         self._options = options
         self._info = front.info()
+        self.counter_when_attached = self.counter()
         self._warned: set[str] = set()
         self._manifests: dict[Layout, tuple[object, Manifest]] = {}
 
@@ -70,7 +73,7 @@ class Recorder:
         if hook.state:
             hook.state.restart(hook.settings)
         self._seen = self._drained = self._last_marked = self.calls()
-        self._iterations = self._counter()
+        self._iterations = self.counter()
         self._trainee = self._describe(epoch, hook.names.of(self.front.variables()))
         self._place(locate(self._trainee, options.initial_step))
 
@@ -102,7 +105,8 @@ class Recorder:
         Otherwise a call's mark may be on its way, so a call without one waits for the next drain.
         """
         calls = self.calls()
-        limit = calls if idle else max(self._seen, marks[-1].calls if marks else 0)
+        overdue = self._drained if self._options.always_marked else self._seen
+        limit = calls if idle else max(overdue, marks[-1].calls if marks else 0)
         by_layout: dict[Layout, list[Take]] = {}
         for tape in self._tapes():
             if len((take := tape.take(limit)).norms):
@@ -130,7 +134,7 @@ class Recorder:
     def _tapes(self) -> list[Tape]:
         return self.hook.state.tapes if self.hook.state else []
 
-    def _counter(self) -> int:
+    def counter(self) -> int:
         counter, session = self.front.counter(None), self._options.session
         if counter is None:
             return 0
@@ -187,7 +191,7 @@ class Recorder:
                 self.warn_once(_NOT_RECORDED)
         for stretch in stretches:
             self._iterations = int(stretch.facts.iterations[-1])
-        if idle and not self.recorded and self._counter() != self._iterations:
+        if idle and not self.recorded and self.counter() != self._iterations:
             self.warn_once(_NOT_RECORDED)
 
     def _write_steps(self, layout: Layout, takes: Sequence[Take], stretch: Stretch) -> None:

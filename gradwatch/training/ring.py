@@ -1,7 +1,7 @@
 """State on the device that no model, optimizer or checkpoint knows of, and rings made of it."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,6 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from gradwatch.events.block import Floats
+from gradwatch.training import internals
+from gradwatch.training.tensors import branch
 
 
 class Memory:
@@ -64,10 +66,11 @@ class Memory:
             variable.sparse_read(rows).numpy() if self.graph is None else self.fetch(variable)[rows]
         )
 
-    def is_finite(self, variable: tf.Variable) -> bool:
-        if self.graph is None:
-            return bool(tf.reduce_all(tf.math.is_finite(variable)))
-        return bool(np.isfinite(self.session.run(variable)).all())
+    def is_damaged(self, variable: tf.Variable, *, allow_minus_inf: bool) -> bool:
+        if self.graph is None and tf.reduce_all(tf.math.is_finite(variable)):
+            return False  # without fetching it
+        values = variable.numpy() if self.graph is None else self.session.run(variable)
+        return not (np.isfinite(values) | (allow_minus_inf & (values == -np.inf))).all()
 
     def put(self, variable: tf.Variable, value: Any) -> None:
         value = np.broadcast_to(value, variable.shape)
@@ -106,15 +109,13 @@ class Ring:
     def allocate(self) -> None:
         """Call this before `push`, outside any branch."""
         if self._count is None and not tf.executing_eagerly():
-            # The spare row takes what is pushed in vain: XLA copies what a branch writes to.
             self._rows = self._memory.variable([self.capacity + 1, self._width], tf.float64)
             self._count = self._memory.variable([], tf.int64)
 
     def push(self, row: tf.Tensor, only_if: tf.Tensor | None = None) -> list[tf.Operation]:
         if tf.executing_eagerly():
-            if only_if is None or only_if:
-                self._eager_pushed += 1
-                self._queued.append(row)
+            self._eager_pushed += 1
+            self._queued.append(row)
             return []
         assert self._count is not None
         count = self._count.read_value()
@@ -127,6 +128,20 @@ class Ring:
         # The host may look at any moment, and trusts every row below the count.
         with tf.control_dependencies([write]):
             return [self._count.assign(count + added, read_value=False)]
+
+    def push_if(self, condition: tf.Tensor, make_row: Callable[[], tf.Tensor]) -> list[Any]:
+        if tf.executing_eagerly():
+            return self.push(make_row()) if condition else []
+        if internals.in_xla():
+            # XLA copies what a branch writes to, so it always pushes, if only to the spare row.
+            row = branch(condition, make_row, lambda: tf.zeros([self._width], tf.float64))
+            return self.push(row, condition)
+
+        def pushed() -> tf.Tensor:
+            with tf.control_dependencies(self.push(make_row())):
+                return tf.identity(condition)
+
+        return [branch(condition, pushed, lambda: condition)]
 
     def take(self, limit: float = np.inf) -> Floats:
         """New rows that start with a number below `limit`, less any that were written over."""

@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from gradwatch.chain import processors as p
 from gradwatch.events.block import Floats
-from gradwatch.training import tensors
 from gradwatch.training.details import GRADIENT_WIDTH, gradient_details
 from gradwatch.training.layout import Layout
 from gradwatch.training.names import enclosing_graphs
@@ -112,39 +111,31 @@ class Tape:
         stamp = tf.cast(call, tf.float64)[None]
         taps = [passage.flows[position] for position in self.layout.tap_positions]
 
-        def measure() -> list[Any]:
-            by_norms = {id(flow.norms): flow for flow in taps}  # an unchanged tap is measured once
-            details = {key: gradient_details(flow) for key, flow in by_norms.items()}
-            return [tf.stack([details[id(flow.norms)] for flow in taps]), *probe.before()]
-
-        def skip() -> list[Any]:
-            blank = tf.zeros([len(taps), len(self.names), GRADIENT_WIDTH], tf.float64)
-            return [blank, *probe.nothing_before()]
-
-        gradients, weights, snapshot = tensors.branch(is_detail, measure, skip)
+        kept = probe.before(is_detail)
         summarised = self._summarise(passage, stamp, step)
 
-        def after_update(facts: Facts) -> list[Any]:
-            moves = tensors.branch(is_detail, lambda: probe.after(snapshot), probe.nothing_after)
-            parts = [tf.concat([weights, moves], 1), gradients]
-            row = tf.concat([stamp, *(tf.reshape(part, [-1]) for part in parts)], 0)
-            start = tf.stack([_as_float64(fact) for fact in facts])
-            pushed = self._details.push(row, is_detail) + self._steps.push(
-                tf.concat([start, norms], 0)
-            )
-            return pushed + summarised + paced
+        def measure() -> tf.Tensor:
+            by_norms = {id(flow.norms): flow for flow in taps}  # an unchanged tap is measured once
+            details = {key: gradient_details(flow) for key, flow in by_norms.items()}
+            parts = [probe.after(kept), *(details[id(flow.norms)] for flow in taps)]
+            return tf.concat([stamp, *(tf.reshape(part, [-1]) for part in parts)], 0)
 
-        return [weights, *snapshot], after_update
+        def after_update(facts: Facts) -> list[Any]:
+            start = tf.stack([_as_float64(fact) for fact in facts])
+            pushed = self._details.push_if(is_detail, measure)
+            return pushed + self._steps.push(tf.concat([start, norms], 0)) + summarised + paced
+
+        return kept, after_update
 
     def _summarise(self, passage: Passage, stamp: tf.Tensor, step: tf.Tensor) -> list[Any]:
         def one(index: int, names: list[str], periodic: Periodic, ring: Ring) -> list[Any]:
             due, noted = periodic.decide(step, passage.reached[index])
-            rows = tensors.branch(
-                due,
-                lambda: summary_rows(passage.flows[index].unscaled(), names),
-                lambda: tf.zeros([len(names), SUMMARY_WIDTH], tf.float64),
-            )
-            return ring.push(tf.concat([stamp, tf.reshape(rows, [-1])], 0), due) + noted
+
+            def measure() -> tf.Tensor:
+                rows = summary_rows(passage.flows[index].unscaled(), names)
+                return tf.concat([stamp, tf.reshape(rows, [-1])], 0)
+
+            return ring.push_if(due, measure) + noted
 
         return [op for index, parts in self._summaries.items() for op in one(index, *parts)]
 

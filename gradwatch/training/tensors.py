@@ -79,7 +79,9 @@ def measurable(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def branch(condition: tf.Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """`tf.cond`, with results of any structure left as they are."""
+    """`tf.cond` for measuring, with results of any structure left as they are."""
     if tf.executing_eagerly():
         return if_true() if condition else if_false()
-    return tf.compat.v1.cond(condition, if_true, if_false, strict=True)
+    results = tf.compat.v1.cond(condition, if_true, if_false, strict=True)
+    internals.keep_branch_whole(tf.nest.flatten(results)[0])
+    return results

@@ -51,7 +51,7 @@ class Watcher:
             if self._options.session is not None:
                 cleanup.enter_context(self._options.session.graph.as_default())
             hook, front = Hook.install(self._optimizer, self._model)
-            hook.claim()
+            hook.claim("loop")
             cleanup.callback(hook.release)
             drain.claim(self._folder)
             cleanup.callback(drain.release, self._folder)
