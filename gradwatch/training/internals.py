@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.ops import control_flow_util
 
 from gradwatch.chain.problems import wrong_backend
@@ -45,6 +46,18 @@ def in_xla() -> bool:
     if tf.executing_eagerly():
         return False
     return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
+
+
+def not_speculated(way: Callable[[], Any]) -> Callable[[], Any]:
+    """XLA runs both ways of a cond if it finds their ops cheap, as it finds a sum of any length."""
+
+    def behind_barrier() -> Any:
+        results = way()
+        return tf.nest.pack_sequence_as(
+            results, xla.optimization_barrier(*tf.nest.flatten(results))
+        )
+
+    return behind_barrier
 
 
 def keep_branch_whole(result: tf.Tensor) -> None:

@@ -82,6 +82,10 @@ def branch(condition: tf.Tensor, if_true: Callable[[], Any], if_false: Callable[
     """`tf.cond` for measuring, with results of any structure left as they are."""
     if tf.executing_eagerly():
         return if_true() if condition else if_false()
+    if internals.in_xla():
+        return tf.compat.v1.cond(
+            condition, internals.not_speculated(if_true), if_false, strict=True
+        )
     results = tf.compat.v1.cond(condition, if_true, if_false, strict=True)
     internals.keep_branch_whole(tf.nest.flatten(results)[0])
     return results

@@ -6,6 +6,7 @@ import tensorflow as tf
 
 import gradwatch as gw
 from gradwatch.training import drain
+from gradwatch.training.norms import norms
 from tests.training import models as m
 from tests.training.counting import counted_copies, op_types, ops_in
 
@@ -59,6 +60,12 @@ def test_the_step_calls_no_python_and_writes_no_summary(tmp_path):
     assert not [
         op for op in types if any(w in op for w in ("PyFunc", "Summary", "String", "Print"))
     ]
+
+
+def test_xla_keeps_the_careful_norm_in_a_branch():
+    measure = tf.function(lambda gradient: norms([gradient]), jit_compile=True)
+    program = measure.experimental_get_compiler_ir(tf.ones([100, 100]))("optimized_hlo")
+    assert " conditional(" in program[program.index("ENTRY") :]
 
 
 def test_a_variable_adds_one_op_to_a_usual_step(tmp_path):
