@@ -20,9 +20,10 @@ from gradwatch.training.front import Adjustments, Call, Front, innermost
 from gradwatch.training.layout import Layout
 from gradwatch.training.names import Names, backing, first_copy, forward_order
 from gradwatch.training.patches import Patches, unconverted
+from gradwatch.training.replicas import Replicas, sum_over_replicas
 from gradwatch.training.ring import current_graph
 from gradwatch.training.state import Settings, State
-from gradwatch.training.step import Replicas, Step, sum_over_replicas
+from gradwatch.training.step import Step
 
 _ATTRIBUTE = "_gradwatch"
 

@@ -161,6 +161,6 @@ class Tape:
 
 
 def _as_float64(value: Any) -> tf.Tensor:
-    if isinstance(value, bool | int | float):
-        return tf.constant(float(value), tf.float64)
+    if value is None or isinstance(value, bool | int | float):
+        return tf.constant(np.nan if value is None else float(value), tf.float64)
     return tf.cast(value, tf.float64)

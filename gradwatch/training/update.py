@@ -16,6 +16,7 @@ from gradwatch.training.layout import Layout
 from gradwatch.training.logic import Condition, operations
 from gradwatch.training.names import backing
 from gradwatch.training.passage import Passage
+from gradwatch.training.replicas import Replicas
 
 
 @dataclass(frozen=True)
@@ -24,16 +25,14 @@ class Update:
     call: Call
     passage: Passage
     overflow: Condition
-    # Under a strategy: it, and each replica's own gradients.
-    strategy: tf.distribute.Strategy | None = None
-    by_replica: list[Any] | None = None
+    replicas: Replicas | None
 
     def prepare(self) -> Callable[[], Any]:
         """The call of the optimizer. Its all-reduce refuses tensors from both sides of a branch."""
         front = self.layout.front
         if self.layout.only_observes:
             adjustments = Adjustments()
-            gradients = self.by_replica or [gradient for gradient, _ in self.call.pairs]
+            gradients = self.replicas.own if self.replicas else [g for g, _ in self.call.pairs]
             variables = [variable for _, variable in self.call.pairs]
         else:
             pairs, adjustments = self._processed()
@@ -44,9 +43,9 @@ class Update:
 
         def apply() -> Any:
             with front.adjusted(adjustments):
-                if self.strategy is None:
+                if self.replicas is None:
                     return on_replica(gradients)
-                self.strategy.extended.call_for_each_replica(on_replica, args=(gradients,))
+                self.replicas.strategy.extended.call_for_each_replica(on_replica, args=(gradients,))
             return None
 
         return apply
@@ -69,7 +68,7 @@ class Update:
             gradients = self._with_overflow(gradients)
         kept = [raw.variables[name] for name in gradients]
         adjustments = Adjustments(
-            reduced=self.strategy is not None,
+            reduced=self.replicas is not None,
             multipliers=self._multipliers(),
             means=means,
             kept=kept if len(kept) < len(raw.variables) else None,
