@@ -126,7 +126,7 @@ def device(root: Path, rounds: int) -> Iterator[Row]:
     """On a GPU, the cost is in kernel launches and in waits for the device."""
     for name, processors in (("callback", []), ("chain", chain())):
         (few, few_in_all), (many, many_in_all) = (
-            _added_ops(count, processors, root) for count in (20, 120)
+            _added_ops(count, processors, root) for count in (40, 140)
         )
         each, in_all = (many - few) / 100, (many_in_all - few_in_all) / 100
         result = f"{each:.1f} on every step, {in_all:.1f} with the branches"

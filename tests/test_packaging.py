@@ -73,4 +73,4 @@ def test_an_install_serves_the_sample_runs(source, wheel, repository, tmp_path):
             page.locator(".js-plotly-plot").first.wait_for(timeout=120_000)
             assert "Traceback" not in page.inner_text("body")
         finally:
-            server.terminate()
+            server.kill()

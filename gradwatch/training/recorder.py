@@ -156,7 +156,11 @@ class Recorder:
     def _confirm_start(self, by_layout: dict[Layout, list[Take]]) -> None:
         """A checkpoint may have been restored since `start`, or as the optimizer was built."""
         takes = [take for takes in by_layout.values() for take in takes]
-        self._iterations = int(min(takes, key=lambda t: t.facts.call[0]).facts.iterations_before[0])
+        first = min((take.facts for take in takes), key=lambda facts: facts.call[0])
+        lost = int(first.call[0]) - self._drained  # to a ring that overran
+        self._iterations = max(
+            self._iterations if lost else 0, int(first.iterations_before[0]) - lost
+        )
         trainee = self._describe(self._trainee.epoch, next(iter(by_layout)).columns)
         if trainee != self._trainee:
             self._place(locate(trainee, self._options.initial_step))

@@ -60,15 +60,15 @@ def test_serve_reads_a_bucket_with_the_users_tag_pattern(page, tmp_path):
             "AWS_EC2_METADATA_DISABLED": "true",
         }
         bucket = s3fs.S3FileSystem(key="dummy", secret="dummy", endpoint_url=endpoint)
-        bucket.mkdir("logs")
+        bucket.mkdir("served")  # moto keeps buckets for the whole process, so the name is its own
         for name, file in [
             ("ours", write_run(tmp_path / "ours", steady())),
             ("theirs", write_log(tmp_path / "theirs", {"mine/fc/size": [1, 2, 3]})),
         ]:
-            bucket.put_file(file, f"logs/{name}/{file.name}")
+            bucket.put_file(file, f"served/{name}/{file.name}")
         options = ["--port", 0, "--tag", "mine/<var>/size"]
         with (
-            started("gradwatch", "serve", "s3://logs", *options, env=env) as address,
+            started("gradwatch", "serve", "s3://served", *options, env=env) as address,
             visiting(page, address) as visitor,
         ):
             visitor.open("Variables")

@@ -75,5 +75,5 @@ def test_a_variable_adds_one_op_to_a_usual_step(tmp_path):
         update = tf.function(lambda gradients: optimizer.apply(gradients, variables))
         return ops_in(update.get_concrete_function([tf.TensorSpec([80, 80])] * count))[0]
 
-    few, many = (ops_in(traced(tmp_path, count, []))[0] - plain(count) for count in (4, 14))
+    few, many = (ops_in(traced(tmp_path, count, []))[0] - plain(count) for count in (14, 24))
     assert many - few == 10
