@@ -159,8 +159,9 @@ def _added_ops(
     return every_step - plain, in_all - plain
 
 
+# Memory comes first, before other parts leave something to free.
 PARTS: dict[str, Callable[[Path, int], Iterator[Row]]] = {
-    part.__name__: part for part in (steps, tracing, memory, disk, device, rivals)
+    part.__name__: part for part in (memory, steps, tracing, disk, device, rivals)
 }
 
 
