@@ -35,7 +35,7 @@ class Trial:
     def __init__(self, workload: Workload, variant: str, xla: bool, root: Path) -> None:
         self.folder = tempfile.mkdtemp(dir=root)
         self.model, self._data = workload.model(), workload.data()
-        self._tracing = _TRACING.get(variant, lambda folder: contextlib.nullcontext())
+        self._mode = _MODES.get(variant, lambda folder: contextlib.nullcontext())
         self.callbacks = []
         if variant in ("callback", "chain"):
             self.callbacks = [gw.GradWatch(self.folder, processors=chain() * (variant == "chain"))]
@@ -50,8 +50,7 @@ class Trial:
 
     def first_step(self) -> float:
         started = time.perf_counter()
-        with self._tracing(self.folder):
-            self.fit(1)
+        self.fit(1)
         return time.perf_counter() - started
 
     def seconds_a_step(self, steps: int) -> float:
@@ -61,9 +60,10 @@ class Trial:
 
     def fit(self, steps: int, *more: keras.callbacks.Callback) -> None:
         callbacks = [*self.callbacks, *more]
-        self.model.fit(
-            self._data, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=callbacks
-        )
+        with self._mode(self.folder):
+            self.model.fit(
+                self._data, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=callbacks
+            )
 
 
 def chain() -> list[gw.GradientProcessor]:
@@ -97,7 +97,7 @@ def write_histogram(tag: str, gradient: tf.Tensor, step: tf.Tensor) -> None:
 
 @contextlib.contextmanager
 def check_numerics(folder: str) -> Iterator[None]:
-    """Both this and the debugger add their ops to whatever is traced while they are on."""
+    """This and the debugger are on for the whole process, so only during their own turns."""
     tf.debugging.enable_check_numerics()
     yield
     tf.debugging.disable_check_numerics()
@@ -111,5 +111,5 @@ def debugger(folder: str) -> Iterator[None]:
 
 
 _WRITERS = {"scalar norms": write_norm, "histograms": write_histogram}
-_TRACING = {"check numerics": check_numerics, "debugger": debugger}
-RIVALS = [*_WRITERS, *_TRACING]
+_MODES = {"check numerics": check_numerics, "debugger": debugger}
+RIVALS = [*_WRITERS, *_MODES]
