@@ -1,5 +1,6 @@
 """The ways of watching a model that are timed against each other."""
 
+import atexit
 import contextlib
 import tempfile
 import time
@@ -9,6 +10,8 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.debug.lib import dumping_callback
+from tensorflow.python.framework import op_callbacks
 
 import gradwatch as gw
 from bench.models import Workload
@@ -106,8 +109,12 @@ def check_numerics(folder: str) -> Iterator[None]:
 @contextlib.contextmanager
 def debugger(folder: str) -> Iterator[None]:
     tf.debugging.experimental.enable_dump_debug_info(folder, "FULL_HEALTH", circular_buffer_size=-1)
+    # Disabling it the public way closes the writer that the traced step still needs.
+    callback = dumping_callback._state.dumping_callback.callback
+    op_callbacks.add_op_callback(callback)
+    atexit.register(op_callbacks.add_op_callback, callback)  # TensorFlow removes it on exit
     yield
-    tf.debugging.experimental.disable_dump_debug_info()
+    op_callbacks.remove_op_callback(callback)
 
 
 _WRITERS = {"scalar norms": write_norm, "histograms": write_histogram}
