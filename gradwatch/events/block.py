@@ -90,6 +90,14 @@ def histogram_edges(top_exponent: NDArray[Any]) -> Floats:
     return edges
 
 
+def scaled(norms: Floats, factors: Floats) -> Floats:
+    """`norms * factors`, which leaves ABSENT as it is."""
+    with np.errstate(all="ignore"):
+        product = norms * factors
+    product[norms == ABSENT] = ABSENT
+    return product
+
+
 def global_norm(norms: Floats) -> Floats:
     """The norm over the last axis, without overflow. ABSENT where no variable has a gradient."""
     present = np.where(norms == ABSENT, 0.0, norms)

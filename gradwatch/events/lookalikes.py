@@ -13,7 +13,8 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, types_pb2
 
 from gradwatch.events.block import Records
-from gradwatch.events.scanning import OVERHEAD, Batch
+from gradwatch.events.framing import OVERHEAD
+from gradwatch.events.scanning import Batch
 from gradwatch.events.summaries import SCALAR, scalar_of
 
 # Fewer records than this do not repay learning their layout.

@@ -1,12 +1,15 @@
 """What the name of a file says: whether it holds events, whose they are, and since when."""
 
+import itertools
 import re
+from collections.abc import Iterable, Iterator
 
 # Copies in progress, and the markers that other tools leave beside an event file.
 _NOT_EVENTS = re.compile(
     r"^\.|(\.(profile-empty|sagemaker-upload\w+|tmp|temp|part|partial|crc|lock|md5)|gstmp|~)$"
 )
 _TIME = re.compile(r"tfevents\.(\d{1,18})(?:\.|$)", re.ASCII)
+_USUAL = re.compile(r"events\.out\.tfevents\.(\d{10})\.", re.ASCII)
 _OURS = re.compile(r"events\.out\.tfevents\.\d{10}\.gradwatch\.(\d{1,9})", re.ASCII)
 
 
@@ -25,3 +28,13 @@ def file_order(name: str, started: float) -> tuple[float, int, float, str]:
     """
     time, serial = _TIME.search(name), _OURS.fullmatch(name)
     return int(time[1]) if time else started, int(serial[1]) if serial else 0, started, name
+
+
+def names_after(existing: Iterable[str], now: int) -> Iterator[str]:
+    """Names for a new file that sort after `existing`, even if their machine's clock was ahead."""
+    seconds = {name: int(match[1]) for name in existing if (match := _USUAL.match(name))}
+    second = max([now, *seconds.values()])
+    ties = (_OURS.fullmatch(name) for name, time in seconds.items() if time == second)
+    last = max((int(match[1]) for match in ties if match), default=-1)
+    for serial in itertools.count(last + 1):
+        yield f"events.out.tfevents.{second:010d}.gradwatch.{serial}"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradwatch.events.block import ABSENT, Block, Floats, Records
+from gradwatch.events.block import ABSENT, Block, Floats, Records, scaled
 from gradwatch.events.sections import HEADER, SECTION, Kind
 
 _Section = tuple[Kind, int, bytes]
@@ -52,20 +52,16 @@ def _change(before: Floats, after: Floats) -> tuple[Kind, bytes] | None:
     with np.errstate(all="ignore"):
         ratios = np.where((old > 0) & (new > 0), new / old, np.nan)
         by_step = np.nan_to_num(np.fmax.reduce(ratios, axis=1), nan=1.0)
-        if _same(_scaled(old, by_step[:, None]), new):
+        if _same(scaled(old, by_step[:, None]), new):
             return Kind.ROW_FACTORS, mask + _squeeze(by_step)
         by_variable = np.nan_to_num(np.fmax.reduce(ratios, axis=0), nan=1.0)
         by_variable[(new == ABSENT).all(axis=0)] = 0
         usable = (by_variable > 0) | (new == ABSENT).all(axis=0)
-        if usable.all() and _same(np.where(by_variable, _scaled(old, by_variable), ABSENT), new):
+        if usable.all() and _same(np.where(by_variable, scaled(old, by_variable), ABSENT), new):
             factors = np.ones(len(changed))
             factors[changed] = by_variable
             return Kind.COLUMN_FACTORS, _squeeze(factors)
     return Kind.COLUMNS, mask + _plain(new)
-
-
-def _scaled(norms: Floats, factors: Floats) -> Floats:
-    return np.where(norms == ABSENT, ABSENT, norms * factors)
 
 
 def _same(derived: Floats, true: Floats) -> bool:

@@ -12,10 +12,10 @@ from gradwatch.events.block import Records
 from gradwatch.events.contents import BlockEntry, Contents
 from gradwatch.events.damage import Damage, MalformedError, NewerFormatError
 from gradwatch.events.documents import decode_audit, decode_manifest
-from gradwatch.events.framing import HEAD, checksum
+from gradwatch.events.framing import HEAD, OVERHEAD, checksum, payload_of
 from gradwatch.events.lookalikes import read_lookalikes
 from gradwatch.events.manifest import Audit, Manifest
-from gradwatch.events.scanning import OVERHEAD, Batch, Gap, Read, payload_of, scan
+from gradwatch.events.scanning import Batch, Gap, Read, scan
 from gradwatch.events.summaries import HISTOGRAM, SCALAR, measures_of, scalar_of
 from gradwatch.events.unpacking import BlockKey, PackedBlock
 
@@ -118,7 +118,7 @@ class EventReader:
             tag = value.tag or value.node_name
             if tag in _PACKED and value.metadata.plugin_data.plugin_name == tags.PLUGIN:
                 data = value.tensor.tensor_content
-                self._take_packed(tag, data, offset + HEAD.size + payload.find(data))
+                self._take_packed(tag, data, offset + HEAD.size + _place_of(data, payload))
             elif (number := scalar_of(value)) is not None:
                 scalars.append((self._tag_ids[tag.encode()], *where, number))
             # Beside a manifest, histograms only repeat the blocks for stock TensorBoard.
@@ -158,6 +158,12 @@ def block_in(data: bytes, entry: BlockEntry) -> PackedBlock:
     if checksum(data) != entry.checksum:
         raise MalformedError(_CHANGED)
     return PackedBlock(data)
+
+
+def _place_of(data: bytes, payload: bytes) -> int:
+    """`payload.find(data)`, which is slow to start on a long `data`."""
+    guess = payload.find(data[:64])
+    return guess if payload.startswith(data, guess) else payload.find(data)
 
 
 def _parse(payload: bytes) -> Any:

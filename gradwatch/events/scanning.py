@@ -10,13 +10,12 @@ import numpy as np
 
 from gradwatch.events.block import Records
 from gradwatch.events.damage import CUT_SHORT
-from gradwatch.events.framing import HEAD, TAIL, checksum
+from gradwatch.events.framing import HEAD, OVERHEAD, TAIL, checksum, length_in, payload_of
 from gradwatch.events.limits import MAX_RECORD_BYTES
 
 # Gives `size` bytes from `offset`, or fewer at the end of the file.
 Read = Callable[[int, int], bytes]
 
-OVERHEAD = HEAD.size + TAIL.size
 _WINDOW = 4 << 20
 # Few enough to stay in the processor's cache while they are parsed.
 _BATCH_RECORDS = 1 << 14
@@ -55,13 +54,7 @@ def scan(read: Read, start: int, end: int) -> Iterator[Batch | Gap]:
 
 
 def starts_like_records(read: Read) -> bool:
-    return _length(read(0, HEAD.size)) is not None
-
-
-def payload_of(record: bytes) -> bytes | None:
-    """The payload of one whole record, or None if its checksum fails."""
-    payload = record[HEAD.size : -TAIL.size]
-    return payload if record[-TAIL.size :] == TAIL.pack(checksum(payload)) else None
+    return length_in(read(0, HEAD.size)) is not None
 
 
 class _Scanner:
@@ -71,12 +64,13 @@ class _Scanner:
         self._window = b""
         self._window_start = 0
         self._stride = _BATCH_RECORDS
-        # A file full of false starts, each claiming to be long, would take quadratic time.
+        # How many bytes may fail their checksum before the search for a record gives up. A file
+        # full of false starts, each claiming to be long, would otherwise take quadratic time.
         self._patience = 16 * (end - start) + _WINDOW
 
     def batch_at(self, offset: int) -> Batch:
         """The records from `offset` up to the first fault, or to the end of the window."""
-        length = _length(self._bytes(offset, HEAD.size))
+        length = length_in(self._bytes(offset, HEAD.size))
         if length is None or length > min(MAX_RECORD_BYTES, self._end - offset - OVERHEAD):
             return Batch(np.array([offset]), [])
         self._cover(offset, length + OVERHEAD)
@@ -94,7 +88,7 @@ class _Scanner:
     def fault_at(self, offset: int) -> str | None:
         """Why there is no intact record at `offset`."""
         head = self._bytes(offset, HEAD.size)
-        length = _length(head)
+        length = length_in(head)
         if length is None:
             return CUT_SHORT if len(head) < HEAD.size else "a record's length fails its checksum"
         if length > MAX_RECORD_BYTES:
@@ -127,13 +121,6 @@ class _Scanner:
             self._window_start = offset
 
 
-def _length(head: bytes) -> int | None:
-    if len(head) < HEAD.size:
-        return None
-    length, expected = HEAD.unpack(head)
-    return length if checksum(head[:8]) == expected else None
-
-
 def _bounds(data: bytes, at: int, most: int) -> list[int]:
     """Where each whole record starts, up to the first bad head, and where the last one ends."""
     # Most records share a few lengths, so that one look-up both reads and checks a head.
@@ -144,7 +131,7 @@ def _bounds(data: bytes, at: int, most: int) -> list[int]:
         try:
             at += sizes[head]
         except KeyError:
-            if (length := _length(head)) is None:
+            if (length := length_in(head)) is None:
                 break
             at += sizes.setdefault(head, length + OVERHEAD)
         bounds.append(at)

@@ -12,8 +12,14 @@ GLOBAL_NORM = "gradwatch/global_norm"
 NON_FINITE = "gradwatch/non_finite_variables"
 MEAN_ABS_GRAD = "gradwatch/mean_abs_grad"
 MEAN_ABS_WEIGHT = "gradwatch/mean_abs_weight"
+_SUMMARY = "SummaryGradient"
+
+
+def repeats_blocks(tag: str) -> bool:
+    """Whether gradwatch writes this plain tag only for stock TensorBoard to draw."""
+    return tag.startswith((f"{PLUGIN}/", _SUMMARY))
 
 
 def summary_prefix(ordinal: int) -> str:
     """What the tags of a chain's first, second, ... `SummaryGradient` start with, from 0."""
-    return "SummaryGradient" if ordinal == 0 else f"SummaryGradient_{ordinal + 1}"
+    return _SUMMARY if ordinal == 0 else f"{_SUMMARY}_{ordinal + 1}"

@@ -16,6 +16,7 @@ from gradwatch.events.block import (
     Floats,
     Outcome,
     Records,
+    scaled,
 )
 from gradwatch.events.damage import MalformedError
 from gradwatch.events.limits import MAX_CELLS_IN_BLOCK, MAX_STEPS_IN_BLOCK
@@ -86,11 +87,11 @@ class PackedBlock:
         steps, variables = self._shape
         if (data := self._sections.get((Kind.COLUMN_FACTORS, position))) is not None:
             factors = _factors(data, variables)
-            after = _scaled(before, factors)
+            after = scaled(before, factors)
             after[:, factors == 0] = ABSENT
         elif (data := self._sections.get((Kind.ROW_FACTORS, position))) is not None:
             changed, data = _mask(data, variables)
-            after = _scaled(before, np.where(changed, _factors(data, steps)[:, None], 1.0))
+            after = scaled(before, np.where(changed, _factors(data, steps)[:, None], 1.0))
         elif (data := self._sections.get((Kind.COLUMNS, position))) is not None:
             changed, data = _mask(data, variables)
             after = before.copy()
@@ -131,13 +132,6 @@ def _mask(data: memoryview, variables: int) -> tuple[Records, memoryview]:
 
 def _factors(data: memoryview, count: int) -> Floats:
     return np.frombuffer(_inflate(data, 8, count, 8).T.tobytes(), "<f8")
-
-
-def _scaled(norms: Floats, factors: Floats) -> Floats:
-    with np.errstate(all="ignore"):
-        scaled = norms * factors
-    scaled[norms == ABSENT] = ABSENT
-    return scaled
 
 
 def _fields(

@@ -1,8 +1,6 @@
 """Writes one attempt's event file."""
 
-import itertools
-import os
-import re
+import contextlib
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,11 +13,12 @@ from gradwatch.events import tags
 from gradwatch.events.block import Block, Records
 from gradwatch.events.framing import frame
 from gradwatch.events.manifest import Audit, Manifest, encode_document
+from gradwatch.events.names import names_after
 from gradwatch.events.packing import pack_block
 
-# Bounds what one bad byte can cost, and what a reader holds at once.
-MAX_BLOCK_CELLS = 1 << 16
-MAX_BLOCK_STEPS = 256
+# These bound what one bad byte can cost, and what a reader holds at once.
+_CELLS_PER_BLOCK = 1 << 16
+_STEPS_PER_BLOCK = 256
 _MANIFEST_INTERVAL = 1 << 20
 
 
@@ -148,22 +147,18 @@ class EventWriter:
 
 
 def _create_file(folder: Path) -> Path:
-    """A new file that sorts after the folder's others, even if their machine's clock was ahead."""
-    earlier = (re.match(r"events\.out\.tfevents\.(\d{10})\.", p.name) for p in folder.iterdir())
-    second = max([int(time.time()), *(int(match[1]) for match in earlier if match)])
-    for serial in itertools.count():
-        path = folder / f"events.out.tfevents.{second:010d}.gradwatch.{serial}"
-        try:
-            os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o666))
-        except FileExistsError:
-            continue
-        break
-    return path
+    names = names_after((path.name for path in folder.iterdir()), int(time.time()))
+    while True:
+        # Another process may take the name first.
+        with contextlib.suppress(FileExistsError):
+            path = folder / next(names)
+            path.touch(exist_ok=False)
+            return path
 
 
 def _split(block: Block) -> Iterator[Block]:
     steps, variables = block.norms[0].shape
-    length = min(MAX_BLOCK_STEPS, max(1, MAX_BLOCK_CELLS // max(1, variables)))
+    length = min(_STEPS_PER_BLOCK, max(1, _CELLS_PER_BLOCK // max(1, variables)))
     details_before: Records = np.concatenate([[0], np.cumsum(block.steps["detail"])])
     for start in range(0, steps, length):
         rows = slice(start, min(start + length, steps))

@@ -33,3 +33,11 @@ def test_it_loads_no_heavy_library():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
     assert not {"pandas", "fsspec", "tensorflow"} & set(loaded.stdout.split())
+
+
+def test_a_new_attempt_sorts_last_after_a_fast_clock_and_a_deleted_file(tmp_path):
+    write_log(tmp_path, {}, time=9_000_000_000)
+    first, _ = (write_run(tmp_path, steady(1), first_step=step) for step in (0, 1))
+    first.unlink()
+    write_run(tmp_path, steady(1), first_step=2)
+    assert read_history(tmp_path).steps["step"].tolist() == [1, 2]
