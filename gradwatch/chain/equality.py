@@ -36,7 +36,10 @@ def _parts(value: object) -> Sequence[object] | None:
         return [value.func, value.args, value.keywords]
     if isinstance(value, FunctionType):
         code = value.__code__
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        try:
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        except ValueError:  # it closes over a name that has no value yet
+            return None
         defaults = [value.__defaults__, value.__kwdefaults__]
         return [code.co_code, code.co_consts, code.co_names, *defaults, *cells]
     return None

@@ -146,6 +146,7 @@ def _multiplier_rules(
 def is_builtin(processor: p.GradientProcessor) -> bool:
     """False for a user's own processor, which brings its own `_process`."""
     inherited = type(processor)._process is p.GradientProcessor._process
+    # The last two bases are `GradientProcessor` and `object`, which every processor has.
     ours = any(base.__module__.startswith("gradwatch.") for base in type(processor).__mro__[:-2])
     return inherited and ours
 

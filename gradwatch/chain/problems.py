@@ -1,4 +1,4 @@
-"""The warning and the error that users can catch."""
+"""How problems reach users: the warning and the error that they can catch, and their wording."""
 
 import sys
 import warnings

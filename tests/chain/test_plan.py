@@ -5,6 +5,7 @@ import pytest
 
 import gradwatch as gw
 from gradwatch.chain.differences import chain_differences
+from gradwatch.chain.equality import same_chain
 from gradwatch.chain.plan import make_plan
 
 NAMES = ["backbone/conv1/kernel", "backbone/conv1/bias", "head/kernel", "head/bias"]
@@ -110,3 +111,10 @@ def test_differences_are_of_settings_and_not_of_the_variables_hit():
     assert chain_differences(before, after) == [
         "GlobalNormClip(global_norm=5.0) became GlobalNormClip(global_norm=1.0)"
     ]
+
+
+def test_a_function_that_reads_a_name_set_later_can_be_compared():
+    one, other = ([gw.MapGradient(lambda grad: grad * factor)] for _ in range(2))
+    assert not same_chain(one, other)
+    factor = 2
+    assert same_chain(one, other)
