@@ -2,14 +2,17 @@
 
 import html
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import pandas as pd
 
+from gradwatch.chain.patterns import check_pattern
+from gradwatch.chain.problems import warn
 from gradwatch.events.damage import Damage
 from gradwatch.runs import tables
 from gradwatch.runs.conventions import Convention
 from gradwatch.runs.files import RunFiles
+from gradwatch.runs.fixes import Fixes
 from gradwatch.runs.matching import matching
 from gradwatch.runs.places import Entry
 from gradwatch.runs.snapshot import Snapshot, only_attempt
@@ -21,7 +24,7 @@ class Run:
 
     Tables show the run as it was when it was first read, until `refresh`. Those by step also have
     the columns `attempt` and `superseded`, and leave out what a restart superseded unless asked.
-    Threads may share a run.
+    A `regex` that matches no name gives an empty table and a warning. Threads may share a run.
     """
 
     def __init__(
@@ -59,7 +62,7 @@ class Run:
         after `detail` where that is true.
         """
         source = snapshot(self).source
-        names = matching(regex, source.outline.names)
+        names = _chosen(regex, source.outline.names, "variables")
         return tables.stats_table(
             source.select(Selection(steps, superseded)), names, source.tap(at)
         )
@@ -83,7 +86,7 @@ class Run:
         """`tag, step, wall_time, value` for each plain scalar whose tag `regex` matches."""
         series = snapshot(self).scalars
         return tables.scalars_table(
-            {tag: series[tag] for tag in matching(regex, series)}, superseded
+            {tag: series[tag] for tag in _chosen(regex, series, "scalar tags")}, superseded
         )
 
     def histograms(
@@ -123,7 +126,7 @@ class Run:
         return snapshot(self).damage
 
     def __repr__(self) -> str:
-        # To show the result of `find_runs` must not read every run in it.
+        # Showing the result of `find_runs` must not read every run in it.
         facts = ", ".join(self._facts()) if self._snapshot else "not read yet"
         return f"<Run {self.name!r}: {facts}>"
 
@@ -144,6 +147,16 @@ class Run:
             "damaged span": len(self.damage),
         }
         return facts + [f"{n:,} {noun}{'s' * (n > 1)}" for noun, n in counts.items() if n]
+
+
+def _chosen(regex: str, names: Collection[str], what: str) -> list[str]:
+    chosen = matching(regex, names)
+    # With no names to choose from, as before the first step, the pattern is not at fault.
+    if names and not chosen:
+        pattern = check_pattern(regex, "The")
+        fix = Fixes().suggest(pattern, list(names))
+        warn(f"The pattern {pattern!r} matches none of the run's {what}. {fix}".strip())
+    return chosen
 
 
 def snapshot(run: Run) -> Snapshot:

@@ -1,23 +1,23 @@
 """The long tables of a run: stats, scalars and histograms."""
 
 import difflib
-import mmap
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import DTypeLike
 
 from gradwatch.chain.problems import listing
 from gradwatch.events.block import ABSENT, Records
 from gradwatch.events.summaries import SCALAR
+from gradwatch.runs.filling import GrowingColumn
 from gradwatch.runs.outline import DETAIL_STATS, NORM_STATS, Variable
 from gradwatch.runs.series import Series, join_records
 from gradwatch.runs.source import BUCKET, ESTIMATED, Columns, Selection, Source, Stretch
 
-_STATS_COLUMNS = {
+_STATS_COLUMNS: dict[str, type] = {
     "step": np.int64,
-    "variable": np.int32,
+    "variable": np.integer,  # the codes of a categorical
     "finite": np.bool_,
     "estimated": np.bool_,
     **dict.fromkeys(NORM_STATS, np.float64),
@@ -46,37 +46,21 @@ def stats_table(
 ) -> pd.DataFrame:
     """A row for each selected step and each of `names` that had a gradient on it."""
     selected = list(selected) if names else []
-    # Filled in place: a table of millions of rows should not be copied.
     room = len(names) * sum(int(rows.sum()) for _, rows in selected)
-    table: dict[str, Records] = {
-        column: _reserve(room, dtype) for column, dtype in _STATS_COLUMNS.items()
-    }
-    columns, filled = Columns(names), 0
+    # The narrowest type, which pandas would otherwise copy the codes into.
+    dtypes = _STATS_COLUMNS | {"variable": np.min_scalar_type(-len(names) - 2).type}
+    table = {name: GrowingColumn(room, dtype) for name, dtype in dtypes.items()}
+    columns = Columns(names)
     for stretch, rows in selected:
-        free = {column: values[filled:] for column, values in table.items()}
-        filled += _fill_stats(free, stretch, rows, columns, at)
-    frame = pd.DataFrame({name: values[:filled] for name, values in table.items()}, copy=False)
-    frame["variable"] = pd.Categorical.from_codes(
-        table["variable"][:filled], pd.Index(names, dtype=str)
-    )
-    return in_step_order(frame)
+        _add_stats(table, stretch, rows, columns, at)
+    arrays: dict[str, Any] = {name: column.values for name, column in table.items()}
+    arrays["variable"] = pd.Categorical.from_codes(arrays["variable"], pd.Index(names, dtype=str))
+    return in_step_order(pd.DataFrame(arrays, copy=False))
 
 
-def _reserve(count: int, dtype: DTypeLike) -> Records:
-    """Like `np.empty`, but a large array does not ask for huge pages.
-
-    A virtual machine can take longer to find those than we take to fill the whole table.
-    """
-    size = count * np.dtype(dtype).itemsize
-    if size < 1 << 22:
-        return np.empty(count, dtype)
-    return np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype)
-
-
-def _fill_stats(
-    table: Mapping[str, Records], stretch: Stretch, rows: Records, columns: Columns, at: str
-) -> int:
-    """Write the stretch's rows at the start of `table`, and return how many there are."""
+def _add_stats(
+    table: Mapping[str, GrowingColumn], stretch: Stretch, rows: Records, columns: Columns, at: str
+) -> None:
     grids = stretch.read(at, (*NORM_STATS, *DETAIL_STATS, ESTIMATED))
     for stat, grid in grids.items():
         grids[stat] = columns.of(stretch, grid if rows.all() else grid[rows[stretch.rows_of(stat)]])
@@ -87,10 +71,10 @@ def _fill_stats(
     finite = np.isfinite(grids["norm"]) & np.isfinite(grids["rms"])
     finite[detail_rows] &= (grids["norm"][detail_rows] != ABSENT) | np.isfinite(grids["max_abs"])
 
-    count = int(present.sum())
-    by_cell = {
+    count = int(np.count_nonzero(present))
+    by_cell: dict[str, Any] = {
         "step": stretch.steps[rows, None],
-        "variable": np.arange(len(columns.names), dtype=np.int32),
+        "variable": np.arange(len(columns.names), dtype=table["variable"].values.dtype),
         "finite": finite,
         "estimated": grids[ESTIMATED] == 1,
         "detail": detail,
@@ -98,16 +82,18 @@ def _fill_stats(
         "superseded": stretch.superseded[rows, None],
         **{stat: _nan_if_absent(grids[stat]) for stat in NORM_STATS},
     }
-    for column, values in by_cell.items():
-        if count == present.size:
-            table[column][:count].reshape(present.shape)[:] = values
+    for name, values in by_cell.items():
+        if values.dtype.kind != "f" and not values.any():
+            table[name].add_zeros(count)
+        elif count == present.size:
+            table[name].add(count).reshape(present.shape)[:] = values
         else:
-            table[column][:count] = np.broadcast_to(values, present.shape)[present]
-    detail_cells = np.flatnonzero(table["detail"][:count])
+            table[name].add(count)[:] = np.broadcast_to(values, present.shape)[present]
+    detail_cells = np.flatnonzero(detail if count == present.size else detail[present])
     for stat in DETAIL_STATS:
-        table[stat][:count] = np.nan
-        table[stat][detail_cells] = _nan_if_absent(grids[stat][detail[detail_rows]])
-    return count
+        cells = table[stat].add(count)
+        cells[:] = np.nan
+        cells[detail_cells] = _nan_if_absent(grids[stat][detail[detail_rows]])
 
 
 def _nan_if_absent(values: Records) -> Records:

@@ -1,3 +1,4 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -167,3 +168,48 @@ def test_a_notebook_shows_names_as_text(tmp_path):
     assert repr(run) == "<Run '<b>': steps 0 to 99, 4 variables>"
     assert "&lt;script&gt;" in run._repr_html_()
     assert "<b>" not in run._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("table", "pattern", "fix"),
+    [
+        ("stats", "kernel", "'.*/kernel'"),
+        ("stats", re.compile(".*/W"), "'.*/kernel'"),
+        ("scalars", "global_norm", "'.*/global_norm'"),
+    ],
+)
+def test_a_pattern_that_matches_nothing_gives_no_rows_and_the_fix(tmp_path, table, pattern, fix):
+    write_run(tmp_path, steady())
+    read = getattr(gw.open_run(tmp_path), table)
+    with pytest.warns(gw.GradWatchWarning, match=re.escape(f"try {fix}")) as caught:
+        found = read(pattern)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert found.empty
+    assert list(found.columns) == list(read().columns)
+
+
+def test_a_pattern_is_not_blamed_for_a_range_or_a_run_that_is_empty(tmp_path):
+    write_run(tmp_path / "full", steady())
+    Attempt(tmp_path / "new")
+    full, new = gw.find_runs(tmp_path)
+    assert full.stats(".*/kernel", steps=range(500, 600)).empty
+    assert new.stats("kernel").empty
+    assert new.scalars("loss").empty
+
+
+def test_a_large_table_with_gaps_and_a_restart_is_whole_and_writable(tmp_path):
+    norms = steady(3000, 200)
+    norms[1000:1100, 3:] = norms[2999] = ABSENT
+    write_run(tmp_path, norms[:2000])
+    write_run(tmp_path, norms[1500:], first_step=1500)
+    stats = gw.open_run(tmp_path).stats()
+
+    steps, columns = np.nonzero(norms != ABSENT)
+    np.testing.assert_array_equal(stats["step"], steps)
+    np.testing.assert_array_equal(stats["variable"], np.array(layer_names(200))[columns])
+    np.testing.assert_array_equal(stats["norm"], norms[steps, columns])
+    np.testing.assert_array_equal(stats["attempt"], steps >= 1500)
+    np.testing.assert_array_equal(stats["weight_norm"], np.where(steps % 10, np.nan, 5))
+    stats.loc[0, ["norm", "max_abs", "attempt"]] = 7
+    assert stats.loc[0, ["norm", "max_abs", "attempt"]].tolist() == [7, 7, 7]
+    assert stats.loc[1, ["norm", "attempt"]].tolist() == [norms[0, 1], 0]
