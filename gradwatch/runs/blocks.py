@@ -9,13 +9,12 @@ import numpy as np
 
 from gradwatch.events.block import ABSENT, HISTOGRAM_BINS, Floats, Records, histogram_edges
 from gradwatch.events.contents import BlockEntry
-from gradwatch.events.damage import MalformedError
 from gradwatch.events.manifest import Manifest, Tap
 from gradwatch.events.reader import block_in
 from gradwatch.events.unpacking import PackedBlock
 from gradwatch.runs.files import LogFile
 from gradwatch.runs.outline import GRADIENT_STATS, NORM_STATS, UPDATE_RATIO, WEIGHT_STATS
-from gradwatch.runs.source import BUCKET, At, Stretch
+from gradwatch.runs.source import BUCKET, At, Stretch, update_ratio
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,14 +33,10 @@ class BlockStretch(Stretch):
             return grids
         for entry, rows, block in self._blocks():
             first_detail = np.count_nonzero(self.detail[: rows.start])
-            try:
-                found = self._measure(block, entry, tap.position, stats)
-            except MalformedError as error:
-                self.file.report(entry.offset, entry.size, error)
-                continue
-            for stat, values in found.items():
-                first = rows.start if stat in NORM_STATS else first_detail
-                grids[stat][first : first + len(values)] = values
+            with self.file.noting_damage(entry.offset, entry.size):
+                for stat, values in self._measure(block, entry, tap.position, stats).items():
+                    first = rows.start if stat in NORM_STATS else first_detail
+                    grids[stat][first : first + len(values)] = values
         if tap.columns is not None:
             for grid in grids.values():
                 grid[:, np.setdiff1d(np.arange(len(self.variables)), tap.columns)] = ABSENT
@@ -73,13 +68,10 @@ class BlockStretch(Stretch):
         column = self.variables.index(variable)
         parts = [np.empty(0, BUCKET)]
         for entry, span, block in self._blocks(rows):
-            try:
+            with self.file.noting_damage(entry.offset, entry.size):
                 buckets = _buckets(block, entry, position, column)
-            except MalformedError as error:
-                self.file.report(entry.offset, entry.size, error)
-                continue
-            buckets["row"] += span.start
-            parts.append(buckets[rows[buckets["row"]]])
+                buckets["row"] += span.start
+                parts.append(buckets[rows[buckets["row"]]])
         return np.concatenate(parts)
 
     def _tap(self, at: At) -> Tap | None:
@@ -106,18 +98,12 @@ class BlockStretch(Stretch):
         data = self.file.fetch(start, last.offset + last.size - start)
         for entry, rows in spans if data else ():
             at = entry.offset - start
-            try:
-                block = block_in(data[at : at + entry.size], entry)
-            except MalformedError as error:
-                self.file.report(entry.offset, entry.size, error)
-            else:
-                yield entry, rows, block
+            with self.file.noting_damage(entry.offset, entry.size):
+                yield entry, rows, block_in(data[at : at + entry.size], entry)
 
     def _guarded(self, entry: BlockEntry, norms: Iterator[Floats]) -> Iterator[Floats]:
-        try:
+        with self.file.noting_damage(entry.offset, entry.size):
             yield from norms
-        except MalformedError as error:
-            self.file.report(entry.offset, entry.size, error)
 
     def _measure(
         self, block: PackedBlock, entry: BlockEntry, position: int, stats: Sequence[str]
@@ -132,11 +118,7 @@ class BlockStretch(Stretch):
         details = block.weight_details(list(of_weights))
         details |= block.gradient_details(position, list(set(stats) & set(GRADIENT_STATS)))
         if UPDATE_RATIO in stats and details:
-            update, weight = details["update_norm"], details["weight_norm"]
-            with np.errstate(all="ignore"):
-                details[UPDATE_RATIO] = np.where(
-                    (update < 0) | (weight <= 0), ABSENT, update / weight
-                )
+            details[UPDATE_RATIO] = update_ratio(details["update_norm"], details["weight_norm"])
         if details:
             absent = norms[entry.steps["detail"]] == ABSENT
             found |= {stat: np.where(absent, ABSENT, values) for stat, values in details.items()}

@@ -43,8 +43,9 @@ def rules_of(source: Source, phases: Sequence[Phase]) -> pd.DataFrame:
             tables.append(table[table["variable"].isin(names - later)] if tables else table)
         later |= names
     table = pd.concat(tables).sort_values("stage", kind="stable")
-    matched_once = table.duplicated(["stage", "pattern"], keep=False) & (len(tables) > 1)
-    return table[~(matched_once & (table["status"] == "unmatched"))].reset_index(drop=True)
+    # A pattern that matches in one of the phases is not unmatched.
+    has_other_rows = table.duplicated(["stage", "pattern"], keep=False) & (len(tables) > 1)
+    return table[~(has_other_rows & (table["status"] == "unmatched"))].reset_index(drop=True)
 
 
 def _effects(source: Source, phases: Sequence[Phase]) -> dict[tuple[int, str], Effect]:

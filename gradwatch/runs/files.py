@@ -46,11 +46,16 @@ class LogFile:
                 return self.place.read(offset, size)
             return remember((self.serial, offset, size), lambda: self.place.read(offset, size))
         except FileNotFoundError:
-            self.report(0, offset + size, "the file was deleted")
+            self._note(0, offset + size, "the file was deleted")
             return b""
 
-    def report(self, offset: int, size: int, cause: object) -> None:
-        self.late_damage[offset] = Damage(self.place.address, offset, size, str(cause))
+    @contextlib.contextmanager
+    def noting_damage(self, offset: int, size: int) -> Iterator[None]:
+        """If these bytes turn out to be malformed, list them as damage and go on."""
+        try:
+            yield
+        except MalformedError as error:
+            self._note(offset, size, str(error))
 
     def damage(self) -> Iterator[Damage]:
         yield from self.contents.damage
@@ -59,6 +64,9 @@ class LogFile:
             if block.key not in self.contents.manifests:
                 cause = "a block has no readable manifest"
                 yield Damage(self.place.address, block.offset, block.size, cause)
+
+    def _note(self, offset: int, size: int, cause: str) -> None:
+        self.late_damage[offset] = Damage(self.place.address, offset, size, cause)
 
 
 @dataclass(frozen=True)
@@ -94,7 +102,7 @@ class RunFiles:
         return numbered
 
     def refresh(self) -> object:
-        """Read what is new. What this returns equals the last time's if nothing was."""
+        """Read what is new. If nothing is, the result equals that of the last call."""
         members = {member.entry.place.address: member for member in self._members()}
         for address in self._followed.keys() - members.keys():
             size = self._followed.pop(address).entry.size

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from gradwatch.chain.patterns import correction, nearest_names
 from gradwatch.runs.matching import TIME_LIMIT_SECONDS, SlowPatternError, full_matches
 
-# To compare two texts cannot be interrupted, and takes the product of their lengths or more.
+# A comparison of two texts cannot be interrupted, and its time grows with both their lengths.
 _MAX_PATTERN_LENGTH = 200
 _MAX_NAME_LENGTH = 1000
 

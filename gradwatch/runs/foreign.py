@@ -5,19 +5,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from gradwatch.chain.problems import listing
 from gradwatch.events.block import ABSENT, Records, global_norm
 from gradwatch.runs import conventions
 from gradwatch.runs.conventions import GLOBAL_NORM, HISTOGRAM, LEARNING_RATE, LOSS, Convention
+from gradwatch.runs.notices import notices
 from gradwatch.runs.outline import APPLIED, RAW, Outline, Phase, Variable
 from gradwatch.runs.recognition import Reading, best_tag, recognise
-from gradwatch.runs.recorded import OUTCOMES
 from gradwatch.runs.series import Series, counts_epochs, restarts_in
-from gradwatch.runs.source import ESTIMATED, Source
+from gradwatch.runs.source import ESTIMATED, OUTCOMES, Source
 from gradwatch.runs.tagged import TaggedStretch, stats_from, tagged_stretches
 
 _NORM_COLUMNS = {RAW: "global_norm", APPLIED: "applied_norm"}
-_HOW_TO_RECORD = "To record them, pass callbacks=[gradwatch.GradWatch(logdir)] to Keras's fit."
 
 
 class Foreign(Source):
@@ -40,7 +38,7 @@ class Foreign(Source):
         loss, rate = _loss_and_rate(readings, scalars)
         in_epochs = bool(loss and counts_epochs(loss) and not (norms or variables))
         loss, rate = (t if t and counts_epochs(t) == in_epochs else None for t in (loss, rate))
-        estimated = any(s.read(tap, [ESTIMATED])[ESTIMATED].any() for s, tap in self._rough())
+        estimated = self._has_estimates()
         by_step = [
             series
             for tag, series in [*scalars.items(), *histograms.items()]
@@ -59,7 +57,7 @@ class Foreign(Source):
             loss_tag=loss,
             learning_rate_tag=rate,
             step_unit="epoch" if in_epochs else "step",
-            notices=tuple(_notices(readings, own, estimated, inside, [*scalars, *histograms])),
+            notices=tuple(notices([*scalars, *histograms], readings, own, estimated, inside)),
         )
 
     def steps(self) -> pd.DataFrame:
@@ -126,10 +124,10 @@ class Foreign(Source):
                     stretch.steps, stretch.attempt, age, wall_time=stretch.wall_times(), **added
                 )
 
-    def _rough(self) -> Iterator[tuple[TaggedStretch, str]]:
-        """Where there may be estimates."""
+    def _has_estimates(self) -> bool:
         taps = {reading.tap for reading in self._of_variables if reading.holds != "norm"}
-        return ((stretch, tap) for stretch in self.stretches for tap in taps)
+        grids = (stretch.read(tap, [ESTIMATED]) for stretch in self.stretches for tap in taps)
+        return any(grid[ESTIMATED].any() for grid in grids)
 
 
 def _frame(steps: Records, attempt: int, age: Records, **columns: Records) -> pd.DataFrame:
@@ -173,37 +171,3 @@ def _phases(tags: Sequence[Sequence[Series]], variables: tuple[Variable, ...]) -
         first = min(int(part.points["step"][0]) for part in parts)
         last = max(int(part.points["step"][-1]) for part in parts)
         yield Phase(attempt, 0, first, last, all(part.age.all() for part in parts), variables)
-
-
-def _notices(
-    readings: Sequence[Reading],
-    own: Sequence[Convention],
-    estimated: bool,
-    runs_inside: Sequence[str],
-    tags: Sequence[str],
-) -> Iterator[str]:
-    used = {reading.given for reading in readings}
-    for pattern in dict.fromkeys(row.given for row in own if row.given not in used):
-        yield f"The tag pattern {pattern!r} matches no tag. It must match a whole tag."
-    norms = [r.tag for r in readings if r.holds == GLOBAL_NORM and r.tap == RAW and not r.given]
-    if not any(reading.variable for reading in readings):
-        has_norm = any(reading.holds == GLOBAL_NORM for reading in readings)
-        what = "a global norm, but no gradients by variable" if has_norm else "no gradients"
-        yield f"This log has {what}. {_HOW_TO_RECORD}"
-        read = {reading.tag for reading in readings}
-        if unknown := [tag for tag in tags if _hints_at_gradients(tag) and tag not in read]:
-            yield (
-                f"It has tags that gradwatch does not know: {listing(unknown, 2)}. If they hold "
-                "gradients, give a tag pattern with <var> in place of the variable's name."
-            )
-    if runs_inside:
-        yield f"Its subfolders hold other runs, which may have them: {listing(runs_inside, 5)}."
-    if len(norms) > 1:
-        yield f"This log has several global norms: {listing(norms, 5)}. Tables by step show one."
-    if estimated:
-        yield "Some norms are estimates, from histogram buckets, moving averages or deviations."
-
-
-def _hints_at_gradients(tag: str) -> bool:
-    """RLlib's `grad_time_ms` does not."""
-    return "grad" in tag.lower() and "time" not in tag.lower()

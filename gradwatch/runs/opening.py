@@ -15,10 +15,6 @@ from gradwatch.runs.run import Run
 from gradwatch.runs.user_tags import TagPatterns, user_conventions
 
 
-class SeveralRunsError(ValueError):
-    """One run was asked for, and the folder holds more."""
-
-
 def open_run(path: PathLike, *, tags: TagPatterns | None = None, attempt: int | None = None) -> Run:
     """Read the run at `path`: a folder, an event file or an fsspec URL.
 
@@ -42,7 +38,7 @@ def open_run(path: PathLike, *, tags: TagPatterns | None = None, attempt: int | 
             f"callbacks=[gradwatch.GradWatch({root.address!r})] to fit."
         )
     if len(found) > 1:
-        raise SeveralRunsError(
+        raise ValueError(
             f"{root.address} holds {len(found)} runs: {listing(sorted(found, key=_natural), 20)}. "
             "Give the folder of one of them, or get them all with gradwatch.find_runs."
         )

@@ -1,5 +1,6 @@
 """What is in a run, for those who check it or draw it."""
 
+from gradwatch.events.tags import repeats_blocks
 from gradwatch.runs.outline import Outline
 from gradwatch.runs.run import Run, snapshot
 from gradwatch.runs.series import counts_epochs
@@ -15,17 +16,10 @@ def version(run: Run) -> int:
     return snapshot(run).version
 
 
-def scalar_tags(run: Run, *, repeats: bool = False) -> list[str]:
-    """The tags of `Run.scalars`.
-
-    Those that only repeat gradwatch's own blocks for TensorBoard are left out unless `repeats`.
-    """
-    return [
-        tag
-        for tag, series in snapshot(run).scalars.items()
-        if repeats
-        or not (series[0].file.ours and tag.startswith(("gradwatch/", "SummaryGradient")))
-    ]
+def scalar_tags(run: Run) -> list[str]:
+    """The tags of `Run.scalars`, less those that repeat gradwatch's own blocks for TensorBoard."""
+    scalars = snapshot(run).scalars
+    return [tag for tag in scalars if not (scalars[tag][0].file.ours and repeats_blocks(tag))]
 
 
 def epoch_tags(run: Run) -> list[str]:

@@ -6,16 +6,17 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pandas as pd
 
-from gradwatch.events.block import ABSENT, STEP, UNKNOWN, Outcome, Records
+from gradwatch.events.block import ABSENT, STEP, UNKNOWN, Records
 from gradwatch.events.contents import BlockEntry
 from gradwatch.events.manifest import Manifest
 from gradwatch.runs.blocks import BlockStretch
 from gradwatch.runs.files import LogFile, chain_of
 from gradwatch.runs.outline import APPLIED, RAW, STATS, Outline, Phase, Restart, Variable
 from gradwatch.runs.series import ages, join_records
-from gradwatch.runs.source import STRETCH_CELLS, Source
+from gradwatch.runs.source import OUTCOMES, Source
 
-OUTCOMES = [outcome.name.lower() for outcome in Outcome]
+# About how many values a stretch holds: few enough to stay in the processor's cache.
+_STRETCH_CELLS = 1 << 17
 _STRETCH_BYTES = 8 << 20
 
 
@@ -120,7 +121,7 @@ def _gather(blocks: Iterable[BlockEntry]) -> Iterator[list[BlockEntry]]:
     group: list[BlockEntry] = []
     cells = 0
     for block in blocks:
-        if group and (cells >= STRETCH_CELLS or block.offset - group[0].offset > _STRETCH_BYTES):
+        if group and (cells >= _STRETCH_CELLS or block.offset - group[0].offset > _STRETCH_BYTES):
             yield group
             group, cells = [], 0
         group.append(block)

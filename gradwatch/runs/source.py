@@ -9,15 +9,15 @@ import numpy as np
 import pandas as pd
 
 from gradwatch.chain.problems import listing
-from gradwatch.events.block import ABSENT, Floats, Records
+from gradwatch.events.block import ABSENT, Floats, Outcome, Records
 from gradwatch.runs.outline import NORM_STATS, RAW, Outline
 
 # A tap's name, or a position in the chain.
 At = str | int
-# About how many values a stretch holds: few enough to stay in the processor's cache.
-STRETCH_CELLS = 1 << 17
 # Beside the stats, `Stretch.read` knows this one: 1 where they are estimates.
 ESTIMATED = "estimated"
+# The categories of `outcome` in the `steps()` table.
+OUTCOMES = [outcome.name.lower() for outcome in Outcome]
 # `row` is that of the step in its stretch.
 BUCKET = np.dtype(
     [("row", "<i8"), ("low", "<f8"), ("high", "<f8"), ("count", "<f8"), ("finite", "?")]
@@ -109,6 +109,11 @@ def within(steps: Records, wanted: range | None) -> Records:
     if abs(wanted.step) > 1:
         inside &= steps % abs(wanted.step) == first % abs(wanted.step)
     return inside
+
+
+def update_ratio(update_norm: Floats, weight_norm: Floats) -> Floats:
+    with np.errstate(all="ignore"):
+        return np.where((update_norm < 0) | (weight_norm <= 0), ABSENT, update_norm / weight_norm)
 
 
 class Columns:

@@ -1,20 +1,20 @@
 """Stretches made of another tool's per-variable tags."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from gradwatch.events.block import ABSENT, Floats, Records
-from gradwatch.events.damage import MalformedError
 from gradwatch.events.reader import values_in
 from gradwatch.events.summaries import buckets_of
 from gradwatch.runs.conventions import HALF_NORM, HISTOGRAM, MAX, MEAN, MIN, SMOOTHED_RMS, STD
 from gradwatch.runs.files import LogFile
 from gradwatch.runs.outline import DETAIL_STATS, STATS, UPDATE_RATIO, Variable
 from gradwatch.runs.recognition import Reading
-from gradwatch.runs.source import BUCKET, ESTIMATED, At, Stretch
+from gradwatch.runs.source import BUCKET, ESTIMATED, At, Stretch, update_ratio
 
 # Another tool's variables each need some array operations, so stretches are few and large.
 _STRETCH_CELLS = 1 << 20
@@ -90,8 +90,7 @@ class TaggedStretch(Stretch):
 
     def _detail(self, at: At, stat: str) -> Floats:
         if stat == UPDATE_RATIO:
-            update, weight = self._grid(at, "update_norm"), self._grid(at, "weight_norm")
-            return np.where((update < 0) | (weight <= 0), ABSENT, update / weight)
+            return update_ratio(self._grid(at, "update_norm"), self._grid(at, "weight_norm"))
         if stat != "max_abs":
             return self._grid(at, stat)
         low, high = self._grid(at, MIN), self._grid(at, MAX)
@@ -151,7 +150,7 @@ def tagged_stretches(
 
 
 def stats_from(holds: set[str], sizes_known: bool) -> tuple[str, ...]:
-    """The stats that tags which hold these give."""
+    """The stats that a log gives, if `holds` is what its tags hold."""
     gives = {
         "norm": {"norm", HALF_NORM, HISTOGRAM},
         "rms": {"rms", SMOOTHED_RMS, STD, *([HISTOGRAM] if sizes_known else [])},
@@ -165,7 +164,7 @@ def stats_from(holds: set[str], sizes_known: bool) -> tuple[str, ...]:
 def _between(track: _Track, first: int, last: int) -> _Track:
     steps = track.points["step"]
     span = slice(np.searchsorted(steps, first), np.searchsorted(steps, last, "right"))
-    return _Track(track.reading, track.column, track.file, track.points[span])
+    return replace(track, points=track.points[span])
 
 
 def _first(*grids: Floats) -> Floats:
@@ -177,6 +176,7 @@ def _first(*grids: Floats) -> Floats:
 
 
 def _scaled(grid: Floats, factors: Floats | float) -> Floats:
+    """ABSENT where the factor is not known."""
     return np.where((grid == ABSENT) | np.isnan(factors), ABSENT, grid * factors)
 
 
@@ -185,11 +185,10 @@ def _buckets(file: LogFile, point: Records, row: int) -> Records:
     if not np.isfinite(point["norm"]):
         return np.array([(row, np.nan, np.nan, np.nan, False)], BUCKET)
     offset, size = int(point["offset"]), int(point["bytes"])
-    try:
-        values = values_in(record) if (record := file.fetch(offset, size)) else ()
-    except MalformedError as error:
-        file.report(offset, size, error)
-        values = ()
+    values: Iterable[Any] = ()
+    with file.noting_damage(offset, size):
+        if record := file.fetch(offset, size):
+            values = values_in(record)
     tag = file.contents.tags[int(point["tag"])]
     for value in values:
         if (value.tag or value.node_name) == tag and (table := buckets_of(value)) is not None:

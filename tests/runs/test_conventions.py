@@ -210,3 +210,14 @@ def test_tags_that_look_like_gradients_are_pointed_out_until_a_pattern_reads_the
     write_log(tmp_path, {"grad_time_ms": [1.0], "my_grads/dense/size": [2.0]})
     assert "know: 'my_grads/dense/size'." in overview.outline(gw.open_run(tmp_path)).notices[-1]
     assert not overview.outline(gw.open_run(tmp_path, tags="my_grads/<var>/size")).notices
+
+
+def test_only_a_keras_log_is_told_about_fit_and_any_other_gets_a_tag_that_works(tmp_path):
+    write_log(tmp_path / "keras" / "train", {"epoch_loss": [1.0]})
+    write_log(tmp_path / "torch", {"train/loss": [1.0]})
+    [for_keras], [for_torch] = (overview.outline(run).notices for run in gw.find_runs(tmp_path))
+    assert "Keras's fit" in for_keras
+    assert "fit" not in for_torch
+    tag = for_torch.split("'")[1].replace("<var>", "fc.weight")
+    stats = opened(tmp_path / "advised", {tag: 3.0}).stats()
+    assert stats[["variable", "norm"]].values.tolist() == [["fc.weight", 3]]
