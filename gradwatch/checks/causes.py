@@ -47,6 +47,7 @@ def _rank(finding: Finding) -> int:
 
 
 def _depth(kind: Kind) -> int:
+    """The length of the longest line of causes that leads to `kind`."""
     return max((_depth(cause) + 1 for cause, led in LEADS_TO.items() if kind in led), default=0)
 
 
@@ -85,5 +86,5 @@ def _merged(findings: Iterable[Finding]) -> list[Finding]:
 
 def _identity(finding: Finding) -> Hashable:
     when = (finding.attempt, finding.step) if finding.kind in _EVENTS else None
-    what = finding.evidence.get("pattern"), finding.stage, finding.tag
-    return finding.kind, when, *what, *finding.variables[:1]
+    what = [finding.evidence.get(key) for key in ("pattern", "updates")]
+    return finding.kind, when, *what, finding.stage, finding.tag, *finding.variables[:1]

@@ -1,7 +1,6 @@
 """Runs every check."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from gradwatch.checks.causes import in_order
 from gradwatch.checks.chains import chain_changed, idle_patterns
@@ -14,6 +13,7 @@ from gradwatch.checks.loss_scale import loss_scale
 from gradwatch.checks.non_finite import non_finite
 from gradwatch.checks.profile import Profile
 from gradwatch.checks.progress import Progress
+from gradwatch.checks.restarts import in_hindsight, without_repeats
 from gradwatch.checks.scalars import non_finite_scalars
 from gradwatch.checks.scales import scale_cancelled
 from gradwatch.checks.silence import dead, no_gradient
@@ -36,9 +36,7 @@ def diagnose(run: Run) -> Findings:
     found += [*idle_patterns(phases), *chain_changed(phases)]
     # Last, because some damage shows only when a block is read.
     found += damaged_file(run)
-    abandoned = {t.phase.attempt for t in phases}
-    abandoned -= {t.phase.attempt for t in phases if not t.phase.superseded}
-    return Findings(in_order(_in_hindsight(finding, abandoned) for finding in found))
+    return Findings(without_repeats(in_order(in_hindsight(found, phases))))
 
 
 def _by_phase(phases: Sequence[Timeline]) -> Iterator[Finding]:
@@ -74,33 +72,23 @@ def _while_sound(timeline: Timeline, progress: Progress) -> Iterator[Finding]:
     yield from no_gradient(timeline, profile)
     yield from scale_cancelled(timeline, profile)
 
-    blasts = list(exploding(timeline, progress))
-    blasts += [s for s in spikes(timeline, progress) if not any(_within(s, b) for b in blasts)]
-    yield from blasts
+    surges = list(exploding(timeline, progress))
+    surges += [s for s in spikes(timeline, progress) if not any(_within(s, e) for e in surges)]
+    yield from surges
     # A large gradient makes a large update, which is news only if it came first.
     for finding in too_large(timeline, updates, progress):
-        if not any(b.step <= finding.step and b.at_least("warning") for b in blasts):
+        if not any(s.step <= finding.step and s.at_least("warning") for s in surges):
             yield finding
 
-    brakes = [*always_clipped(timeline), *dead(timeline, profile, progress)]
-    if not any(f.kind == "dead" and f.at_least("warning") for f in brakes):
-        brakes += vanishing(timeline, profile, progress, updates)
-    yield from brakes
+    stalls = [*always_clipped(timeline), *dead(timeline, profile, progress)]
+    if not any(f.kind == "dead" and f.at_least("warning") for f in stalls):
+        stalls += vanishing(timeline, profile, progress, updates)
+    yield from stalls
     # Any of these makes updates small, and a higher learning rate is then the wrong cure.
-    if not any(finding.at_least("warning") for finding in blasts + brakes):
+    if not any(finding.at_least("warning") for finding in surges + stalls):
         yield from too_small(timeline, updates, progress)
 
 
-def _within(spike: Finding, blast: Finding) -> bool:
-    inside = blast.step <= spike.step + 1 and spike.step <= (blast.last_step or 0)
-    return inside and spike.tag == blast.tag and blast.at_least(spike.severity)
-
-
-def _in_hindsight(finding: Finding, abandoned: set[int]) -> Finding:
-    if not finding.superseded:
-        return finding
-    return replace(
-        finding,
-        severity="info" if finding.attempt in abandoned else finding.severity,
-        message=f"{finding.message} A restart has since replaced these steps.",
-    )
+def _within(spike: Finding, explosion: Finding) -> bool:
+    inside = explosion.step <= spike.step + 1 and spike.step <= (explosion.last_step or 0)
+    return inside and spike.tag == explosion.tag and explosion.at_least(spike.severity)

@@ -89,7 +89,7 @@ def _runaway(timeline: Timeline, curve: Curve, progress: Progress) -> Finding | 
     if len(calm) and calm[0] - onset <= MIN_STEPS <= onset:
         return None  # a spike
     variables = largest(timeline, sizes_at(timeline, top, top))
-    clip = suggested_clip(norms[:onset])
+    clip = suggested_clip(norms[:onset]) or usual
     return timeline.finding(
         "exploding",
         "info" if len(calm) and progress.fell(RECOVERED) else "warning",
@@ -97,12 +97,12 @@ def _runaway(timeline: Timeline, curve: Curve, progress: Progress) -> Finding | 
         step,
         f"From {timeline.moment(step)}, the global norm grew from {usual:.2g} to "
         f"{levels[peak]:.2g} by step {top:,}.{_mostly(variables)}{progress.sentence()}",
-        f"Lower the learning rate tenfold or warm it up, and try GlobalNormClip({clip:g}).",
+        f"Lower the learning rate tenfold or warm it up, and try {timeline.clip_at(clip)}.",
         {
             "usual_norm": usual,
             "peak_norm": levels[peak],
             "peak_step": top,
-            "suggested_clip": clip or usual,
+            "suggested_clip": clip,
             **progress.evidence(),
         },
         last_step=int(steps[calm[0]]) if len(calm) else timeline.phase.last_step,

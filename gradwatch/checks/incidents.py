@@ -122,7 +122,7 @@ def _trace(timeline: Timeline, failed: Records, rows: slice, next_row: int | Non
         step,
         int(timeline.steps[rows.stop - 1]),
         int(failed[rows].sum()),
-        *timeline.position(step),
+        *timeline.epoch_and_batch(step),
         attempt=phase.attempt,
         phase=phase.phase,
         superseded=bool(first["superseded"]),

@@ -1,6 +1,5 @@
 """NaN or Inf in a gradient."""
 
-import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -46,7 +45,8 @@ def _report(timeline: Timeline, group: list[Incident]) -> Finding:
         evidence["outcome"] = first.outcome
     if harmed := first.harmed_trainable + first.harmed_non_trainable:
         evidence["harmed_weights"] = ", ".join(harmed)
-    sentences = [*_origin(timeline, first), *_aftermath(first, last, count)]
+    tag = _failed_tag(timeline, first)
+    sentences = [*_origin(timeline, first, tag), *_aftermath(first, last, count)]
     return timeline.finding(
         "non_finite",
         _severity(timeline, first, last),
@@ -59,7 +59,7 @@ def _report(timeline: Timeline, group: list[Incident]) -> Finding:
         superseded=first.superseded,
         stat=timeline.size_stat if first.variables else None,
         tap=first.tap,
-        tag=_failed_tag(timeline, first),
+        tag=tag,
         stage=first.spread_by if first.made_by is None else first.made_by,
     )
 
@@ -84,17 +84,15 @@ def _may_be_overflow(timeline: Timeline, incident: Incident) -> bool:
 def _failed_tag(timeline: Timeline, incident: Incident) -> str | None:
     """Which of another tool's global norms failed, if no variable is known to have."""
     for tag in () if incident.variables else timeline.outline.global_norm_tags:
-        points = timeline.run.scalars(re.escape(tag), superseded=True)
+        points = timeline.points_of(tag)
         if not np.isfinite(points["value"][points["step"] == incident.first_step]).all():
             return tag
     return None
 
 
-def _origin(timeline: Timeline, incident: Incident) -> Iterator[str]:
+def _origin(timeline: Timeline, incident: Incident, tag: str | None) -> Iterator[str]:
     chain, when = timeline.phase.chain, timeline.moment(incident.first_step)
-    subject = gradient_of(list(incident.variables))
-    if tag := _failed_tag(timeline, incident):
-        subject = f"the global norm {tag!r}"
+    subject = f"the global norm {tag!r}" if tag else gradient_of(list(incident.variables))
     if incident.made_by is not None:
         yield f"At {when}, {chain[incident.made_by]} made {subject} NaN or Inf."
     else:

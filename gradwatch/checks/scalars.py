@@ -105,7 +105,7 @@ def _explains(finding: Finding, failure: _Failure, timelines: Sequence[Timeline]
 
 def _report(group: list[_Failure], timelines: Sequence[Timeline]) -> Finding:
     lead, names = group[0], list(dict.fromkeys(failure.name for failure in group))
-    epoch, batch = _position(lead, timelines)
+    epoch, batch = _epoch_and_batch(lead, timelines)
     when = f"epoch {lead.first}" if lead.in_epochs else moment(lead.first, epoch, batch)
     others = f" So did {listing(names[1:])}." if names[1:] else ""
     if lead.recovered:
@@ -141,8 +141,12 @@ def _report(group: list[_Failure], timelines: Sequence[Timeline]) -> Finding:
     )
 
 
-def _position(failure: _Failure, timelines: Sequence[Timeline]) -> tuple[int | None, int | None]:
+def _epoch_and_batch(
+    failure: _Failure, timelines: Sequence[Timeline]
+) -> tuple[int | None, int | None]:
     if failure.in_epochs:
         return failure.first, None
-    found = (t.position(failure.first) for t in timelines if t.phase.attempt == failure.attempt)
+    found = (
+        t.epoch_and_batch(failure.first) for t in timelines if t.phase.attempt == failure.attempt
+    )
     return next((place for place in found if place != (None, None)), (None, None))

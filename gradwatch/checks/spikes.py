@@ -112,7 +112,7 @@ def _was_clipped(timeline: Timeline, spike: _Spike) -> bool:
 
 def _ends_epoch(timeline: Timeline, step: int) -> bool:
     """An epoch's last batch may hold only a few examples, and is then noisier than the rest."""
-    batch = timeline.position(step)[1]
+    batch = timeline.epoch_and_batch(step)[1]
     return batch is not None and batch == timeline.table["batch"].max()
 
 
@@ -136,7 +136,9 @@ def _report(
         before, after = progress.before(lead.first_step), progress.after(lead.last_step)
         sentences.append(f"The loss rose from {before:.3g} to {after:.3g}.")
     if len(group) > 1:
-        batch, *others = {timeline.position(spike.peak_step)[1] for spike in group[:_MAX_JUDGED]}
+        batch, *others = {
+            timeline.epoch_and_batch(spike.peak_step)[1] for spike in group[:_MAX_JUDGED]
+        }
         same = "" if others or batch is None else f", all at batch {batch}"
         sentences.append(f"There were {counted(len(group), 'such spike')}{same}.")
     if _was_clipped(timeline, lead):
@@ -146,12 +148,12 @@ def _report(
     elif lead.last_step > lead.first_step and _set_back(lead, progress):
         advice = (
             "It built up over several steps, as instability does. Lower the learning rate, or try "
-            f"GlobalNormClip({clip:g})."
+            f"{timeline.clip_at(clip)}."
         )
     else:
         advice = (
-            "Look in that step's batch for outliers, unscaled inputs or wrong labels. "
-            f"GlobalNormClip({clip:g}) would have held it."
+            "Look in that step's batch for outliers, unscaled inputs or wrong labels. To hold "
+            f"the next one, try {timeline.clip_at(clip)}."
         )
     return timeline.finding(
         "spike",

@@ -93,22 +93,35 @@ class Timeline:
 
     @property
     def size_stat(self) -> str:
+        """`norm`, unless another tool logged only the RMS."""
         return self.outline.stats[0] if self.outline.stats else "norm"
 
     def row_of(self, step: int) -> int:
         """The first row at or after `step`, or else the last."""
         return min(int(np.searchsorted(self.steps, step)), len(self.steps) - 1)
 
-    def position(self, step: int) -> tuple[int | None, int | None]:
-        """The epoch and the batch of a step, where they are known."""
+    def epoch_and_batch(self, step: int) -> tuple[int | None, int | None]:
+        """Each is None where it is not known."""
         row = self.row_of(step)
         if row < 0 or self.steps[row] != step:
             return None, None
         epoch, batch = (self.table[name].iloc[row] for name in ("epoch", "batch"))
         return (None if pd.isna(epoch) else int(epoch), None if pd.isna(batch) else int(batch))
 
+    def points_of(self, tag: str) -> pd.DataFrame:
+        """The rows of `Run.scalars` that another tool logged under `tag` in this phase."""
+        points = self.run.scalars(re.escape(tag), superseded=True)
+        in_attempt = points["attempt"] == self.phase.attempt
+        return points[in_attempt & (points["step"] <= self.phase.last_step)]
+
     def moment(self, step: int) -> str:
-        return moment(step, *self.position(step))
+        return moment(step, *self.epoch_and_batch(step))
+
+    def clip_at(self, norm: float) -> str:
+        """A clip of the global norm, in words that suit the tool that wrote the run."""
+        if self.outline.ours:
+            return f"GlobalNormClip({norm:g})"
+        return f"clipping the global norm at {norm:g}"
 
     def finding(
         self,
@@ -122,7 +135,7 @@ class Timeline:
         **where: Any,
     ) -> Finding:
         """A finding in this phase. Unless `where` says otherwise, it lasts to the phase's end."""
-        epoch, batch = self.position(step)
+        epoch, batch = self.epoch_and_batch(step)
         known: dict[str, Any] = {
             "last_step": self.phase.last_step,
             "epoch": epoch,
@@ -137,9 +150,8 @@ class Timeline:
         )
 
     def _logged_curve(self, tag: str) -> Curve:
-        points = self.run.scalars(re.escape(tag), superseded=True)
-        ours = (points["attempt"] == self.phase.attempt) & (points["step"] <= self.phase.last_step)
-        points = points[ours & _usable(points["value"].to_numpy(np.float64))]
+        points = self.points_of(tag)
+        points = points[_usable(points["value"].to_numpy(np.float64))]
         return Curve(points["step"].to_numpy(), points["value"].to_numpy(np.float64), tag)
 
     def _is_superseded(self, step: int) -> bool:
@@ -153,11 +165,11 @@ def _usable(norms: Floats) -> Records:
 
 def timelines(run: Run) -> list[Timeline]:
     """One for each phase of each attempt, in the order written."""
-    summary, table = outline(run), run.steps(superseded=True)
+    whole, table = outline(run), run.steps(superseded=True)
     rows = table.groupby(["attempt", "phase"]).indices
     return [
-        Timeline(run, summary, phase, table.iloc[rows.get((phase.attempt, phase.phase), [])])
-        for phase in summary.phases
+        Timeline(run, whole, phase, table.iloc[rows.get((phase.attempt, phase.phase), [])])
+        for phase in whole.phases
     ]
 
 

@@ -75,7 +75,8 @@ def too_large(timeline: Timeline, updates: Updates, progress: Progress) -> Itera
     step, worst, name = int(updates.steps[window]), ratios[columns[0]], timeline.names[columns[0]]
     rate = _rate(timeline, step)
     if len(columns) < np.count_nonzero(~np.isnan(ratios)) / 2:
-        advice = f"Slow those variables with ScaleUpdate, by a factor near {USUAL / worst:.0e}."
+        means = "ScaleUpdate" if timeline.outline.ours else "a learning rate of their own"
+        advice = f"Slow those variables with {means}, by a factor near {USUAL / worst:.0e}."
     else:
         factor = 0.1 if worst < 1 else 0.01
         advice = f"Lower the learning rate{_to_try(rate, factor)}, or warm it up."
@@ -87,7 +88,7 @@ def too_large(timeline: Timeline, updates: Updates, progress: Progress) -> Itera
         f"Updates are too large: {'at' if violent else 'from'} {timeline.moment(step)}, one moves "
         f"{name!r} by {times(worst)} its own norm, where {USUAL:g} is usual.{progress.sentence()}",
         advice,
-        _evidence(worst, rate, progress),
+        _evidence("too large", worst, rate, progress),
         stat=UPDATE_RATIO,
     )
 
@@ -123,7 +124,7 @@ def too_small(timeline: Timeline, updates: Updates, progress: Progress) -> Itera
         f"Updates are too small: none moves a weight by more than {fastest:.2g} of its norm, "
         f"where {USUAL:g} is usual.{progress.sentence()}",
         advice,
-        _evidence(fastest, rate, progress),
+        _evidence("too small", fastest, rate, progress),
         stat=UPDATE_RATIO,
     )
 
@@ -136,6 +137,6 @@ def _to_try(rate: float, factor: float) -> str:
     return f" from {rate:.2g} to about {rate * factor:.1g}" if rate > 0 else ""
 
 
-def _evidence(ratio: float, rate: float, progress: Progress) -> Evidence:
+def _evidence(fault: str, ratio: float, rate: float, progress: Progress) -> Evidence:
     known: Evidence = {"learning_rate": rate} if np.isfinite(rate) else {}
-    return {"update_ratio": ratio, **known, **progress.evidence()}
+    return {"updates": fault, "update_ratio": ratio, **known, **progress.evidence()}

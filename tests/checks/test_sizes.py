@@ -167,3 +167,35 @@ def test_steps_that_only_accumulate_have_no_update_to_judge(recorded):
 def test_a_run_that_is_still_warming_up_is_left_alone(recorded):
     rates = np.linspace(0, 1e-7, 100)
     assert recorded(steady(), loss=flat(), learning_rate=rates, details={"update_norm": 1e-7}) == []
+
+
+def test_too_large_in_one_phase_does_not_hide_too_small_in_the_next(tmp_path):
+    attempt = Attempt(tmp_path)
+    for update in (2.0, 1e-7):
+        attempt.phase(steady(), loss=flat(), details={"update_norm": update})
+    findings = gw.diagnose(gw.open_run(tmp_path))
+    assert alarms(findings) == [("update_ratio", 0), ("update_ratio", 100)]
+
+
+@pytest.mark.parametrize("kind", ["spike", "exploding"])
+def test_advice_names_our_clip_only_for_our_own_runs(recorded, logged, kind):
+    norms = steady(300, 1)
+    if kind == "spike":
+        norms[200] *= 500
+    else:
+        norms[200:, 0] *= np.geomspace(1, 1e6, 100)
+    [own], [other] = recorded(norms), logged({"grad_norm": norms[:, 0]})
+    clip = own.evidence["suggested_clip"]
+    assert own.kind == other.kind == kind
+    assert f"try GlobalNormClip({clip:g})" in own.advice
+    assert f"try clipping the global norm at {clip:g}" in other.advice
+
+
+def test_advice_on_another_tools_updates_names_no_processor(logged):
+    updates = {"a.weight": 0.5, "b.weight": 1e-3, "c.weight": 1e-3}
+    series = {f"step/{name}": [size] * 30 for name, size in updates.items()}
+    norms = steady(30, 1)[:, 0]
+    series |= {f"{what}/{name}": norms for what in ("grad_norm", "size") for name in updates}
+    [finding] = logged(series, tags=["step/<var>=update_norm", "size/<var>=weight_norm"])
+    assert (finding.kind, finding.variables) == ("update_ratio", ["a.weight"])
+    assert "ScaleUpdate" not in finding.advice
