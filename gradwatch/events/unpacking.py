@@ -22,6 +22,9 @@ from gradwatch.events.damage import MalformedError
 from gradwatch.events.limits import MAX_CELLS_IN_BLOCK, MAX_STEPS_IN_BLOCK
 from gradwatch.events.sections import HEADER, SECTION, Kind
 
+# From this many bytes, to copy planes one by one is faster than to transpose them.
+_LONG_PLANE = 2048
+
 
 class BlockKey(NamedTuple):
     """What a block and its manifest must agree on."""
@@ -51,8 +54,7 @@ class PackedBlock:
 
     def steps(self) -> Records:
         """STEP [steps]."""
-        table = _inflate(self._section(Kind.STEPS, 0), STEP.itemsize, self._shape[0], STEP.itemsize)
-        steps = np.ascontiguousarray(table.T).view(STEP)[:, 0]
+        steps = _records(self._section(Kind.STEPS, 0), STEP, self._shape[0])
         if np.count_nonzero(steps["detail"]) != self._detail_shape[0]:
             raise MalformedError("a block miscounts its detail steps")
         if not len(steps) or steps["outcome"].max() > max(Outcome):
@@ -131,7 +133,11 @@ def _mask(data: memoryview, variables: int) -> tuple[Records, memoryview]:
 
 
 def _factors(data: memoryview, count: int) -> Floats:
-    return np.frombuffer(_inflate(data, 8, count, 8).T.tobytes(), "<f8")
+    return _records(data, np.dtype("<f8"), count)
+
+
+def _records(data: memoryview, dtype: np.dtype[Any], count: int) -> Records:
+    return _unshuffled(_inflate(data, dtype.itemsize, count, dtype.itemsize), dtype)
 
 
 def _fields(
@@ -143,11 +149,20 @@ def _fields(
     needed = max(stop for _, stop in spans.values())
     planes = _inflate(data, dtype.itemsize, math.prod(shape), needed)
     return {
-        name: np.ascontiguousarray(planes[start:stop].T)
-        .view(dtype[name].base)
-        .reshape(shape + dtype[name].shape)
+        name: _unshuffled(planes[start:stop], dtype[name].base).reshape(shape + dtype[name].shape)
         for name, (start, stop) in spans.items()
     }
+
+
+def _unshuffled(planes: Records, dtype: np.dtype[Any]) -> Records:
+    """The values whose first bytes are the first plane, and so on."""
+    if len(planes) > 8 or planes.shape[1] < _LONG_PLANE:
+        return np.ascontiguousarray(planes.T).view(dtype).ravel()
+    # About half of the planes hold only zeros.
+    table = np.zeros(planes.shape[::-1], np.uint8)
+    for byte in np.flatnonzero(planes.max(axis=1)):
+        table[:, byte] = planes[byte]
+    return table.view(dtype).ravel()
 
 
 def _inflate(data: memoryview, itemsize: int, count: int, planes: int) -> Records:

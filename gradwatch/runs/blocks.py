@@ -113,7 +113,8 @@ class BlockStretch(Stretch):
         if list(stats) == ["norm"]:
             return found
         if "rms" in stats:
-            found["rms"] = np.where(norms == ABSENT, ABSENT, norms / np.sqrt(self.sizes))
+            found["rms"] = norms / np.sqrt(self.sizes)
+            found["rms"][norms == ABSENT] = ABSENT
         of_weights = WEIGHT_STATS if UPDATE_RATIO in stats else set(stats) & set(WEIGHT_STATS)
         details = block.weight_details(list(of_weights))
         details |= block.gradient_details(position, list(set(stats) & set(GRADIENT_STATS)))
@@ -121,7 +122,9 @@ class BlockStretch(Stretch):
             details[UPDATE_RATIO] = update_ratio(details["update_norm"], details["weight_norm"])
         if details:
             absent = norms[entry.steps["detail"]] == ABSENT
-            found |= {stat: np.where(absent, ABSENT, values) for stat, values in details.items()}
+            if absent.any():
+                details = {stat: np.where(absent, ABSENT, grid) for stat, grid in details.items()}
+            found |= details
         return {stat: found[stat] for stat in stats if stat in found}
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -27,6 +27,9 @@ BUCKET = np.dtype(
 @dataclass(frozen=True, eq=False)
 class Stretch(ABC):
     """Some steps of one attempt and phase. Their stats stay on disk until they are read."""
+
+    # Whether `read` can give estimates. gradwatch's own stats never are.
+    may_estimate: ClassVar[bool] = False
 
     # Equal keys mean equal stats.
     key: Hashable

@@ -61,7 +61,7 @@ def stats_table(
 def _add_stats(
     table: Mapping[str, GrowingColumn], stretch: Stretch, rows: Records, columns: Columns, at: str
 ) -> None:
-    grids = stretch.read(at, (*NORM_STATS, *DETAIL_STATS, ESTIMATED))
+    grids = stretch.read(at, (*NORM_STATS, *DETAIL_STATS, *[ESTIMATED] * stretch.may_estimate))
     for stat, grid in grids.items():
         grids[stat] = columns.of(stretch, grid if rows.all() else grid[rows[stretch.rows_of(stat)]])
     detail_rows = stretch.detail[rows]
@@ -76,7 +76,7 @@ def _add_stats(
         "step": stretch.steps[rows, None],
         "variable": np.arange(len(columns.names), dtype=table["variable"].values.dtype),
         "finite": finite,
-        "estimated": grids[ESTIMATED] == 1,
+        "estimated": grids[ESTIMATED] == 1 if stretch.may_estimate else np.False_,
         "detail": detail,
         "attempt": np.int64(stretch.attempt),
         "superseded": stretch.superseded[rows, None],
@@ -89,11 +89,14 @@ def _add_stats(
             table[name].add(count).reshape(present.shape)[:] = values
         else:
             table[name].add(count)[:] = np.broadcast_to(values, present.shape)[present]
-    detail_cells = np.flatnonzero(detail if count == present.size else detail[present])
+    detail_cells = None if count == present.size else np.flatnonzero(detail[present])
     for stat in DETAIL_STATS:
         cells = table[stat].add(count)
         cells[:] = np.nan
-        cells[detail_cells] = _nan_if_absent(grids[stat][detail[detail_rows]])
+        if detail_cells is None:
+            cells.reshape(present.shape)[detail_rows] = _nan_if_absent(grids[stat])
+        else:
+            cells[detail_cells] = _nan_if_absent(grids[stat][detail[detail_rows]])
 
 
 def _nan_if_absent(values: Records) -> Records:

@@ -35,6 +35,8 @@ class _Track:
 class TaggedStretch(Stretch):
     """A variable's stats come from the most exact of its tags that has a point on the step."""
 
+    may_estimate = True
+
     age: int
     sizes: Floats  # NaN where not known
     tracks: Sequence[_Track]
