@@ -42,14 +42,19 @@ def export(
 def _tables(
     runs: list["Run"], match: str, at: str | None, superseded: bool
 ) -> Iterator[tuple[str, "pd.DataFrame"]]:
-    """Parts of each run's stats, with its name. This empties `runs`, to hold one at a time."""
+    """Parts of each run's stats, with its name. Raises `ValueError` if no run has a row.
+
+    This empties `runs`, to hold one at a time.
+    """
     from rich.console import Console
     from rich.progress import Progress
 
+    from gradwatch.runs.overview import outline
     from gradwatch.runs.streaming import stats_in_parts
 
-    whose = f" whose whole name matches {match!r}"
     console, count = Console(stderr=True), len(runs)
+    names: dict[str, None] = {}
+    without_rows = []
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Exporting", total=count)
         for done in range(count):
@@ -61,11 +66,31 @@ def _tables(
                     progress.update(task, completed=done + share)
             except ValueError as error:
                 raise ValueError(f"{run.name}: {error}") from None
+            names |= dict.fromkeys(outline(run).names)
             if not rows:
-                say(f"{run.name} has no stats by variable{whose * (match != '.*')}.")
+                without_rows.append(run.name)
             if run.damage:
                 lost = sum(damage.bytes for damage in run.damage)
                 say(f"{run.name}: {lost:,} bytes could not be read: {run.damage[0].cause}.")
+    if len(without_rows) == count:
+        raise ValueError(f"There is nothing to export. {_why_no_rows(match, list(names))}")
+    whose = f" whose whole name matches {match!r}" if match != ".*" else ""
+    for name in without_rows:
+        say(f"{name} has no stats by variable{whose}.")
+
+
+def _why_no_rows(match: str, names: list[str]) -> str:
+    from gradwatch.charts.chain import no_match
+    from gradwatch.runs.matching import matching
+
+    if not names:
+        return (
+            "No gradients were logged by variable. If another tool logged them under tags of its "
+            "own, name those, as in --tag 'norms/<var>'."
+        )
+    if not matching(match, names):
+        return no_match(match, names)
+    return "These variables have no gradient at this tap. Try another --match or --at."
 
 
 def _write(tables: Iterator[tuple[str, "pd.DataFrame"]], output: Path) -> int:

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import gradwatch as gw
 from gradwatch.cli.export import export
+from gradwatch.events.block import ABSENT
 from tests.synthetic import steady, write_log, write_run
 
 
@@ -89,16 +90,24 @@ def test_names_stay_text_in_a_spreadsheet(tmp_path):
         (["run", "-o", "~no-such-user/a.csv"], "folder that exists"),
         (["run", "-o", "old.csv", "--at", "nowhere"], "no tap named"),
         (["run", "-o", "old.csv", "--match", "("], "not a valid regular expression"),
+        (["run", "-o", "old.csv", "--match", "kernel"], "none of 4 variables"),
+        (["run", "-o", "new.parquet", "--match", ".*/W"], "try '.*/kernel'"),
+        ([".", "-o", "old.csv", "--match", ".*/W"], "try '.*/kernel'"),
+        (["run", "-o", "old.csv", "--match", "dense_0/bias"], "have no gradient"),
+        (["plain", "-o", "old.csv"], "--tag 'norms/<var>'"),
     ],
 )
 def test_bad_input_gets_one_line_and_harms_no_file(tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
-    write_run(tmp_path / "run", steady())
+    norms = steady()
+    norms[:, 1] = ABSENT
+    write_run(tmp_path / "run", norms)
+    write_log(tmp_path / "plain", {"loss": [2.0]})
     (tmp_path / "empty").mkdir()
     (tmp_path / "old.csv").write_text("kept")
     result = run_export(*arguments)
 
     [line] = result.stderr.splitlines()
     assert (result.exit_code, message in line) == (2, True)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["empty", "old.csv", "run"]
+    assert {path.name for path in tmp_path.iterdir()} == {"empty", "old.csv", "plain", "run"}
     assert (tmp_path / "old.csv").read_text() == "kept"
