@@ -38,14 +38,15 @@ def draw(scene: Scene) -> None:
 
 
 def _pick_others(scene: Scene) -> list[str]:
-    names = scene.library.listing().names
-    others = [name for name in names if name != scene.name]
-    if not others:
+    listing = scene.library.listing()
+    others = [name for name in listing.names if name != scene.name]
+    neighbour = listing.neighbour(scene.name)
+    if neighbour is None:
         show.note("This is the only run here. To compare several, serve the folder above them.")
         return []
     chosen = [name for name in url.texts("with") if name in others][: comparison.MAX_RUNS - 1]
     if not chosen and st.query_params.get("with") != "":
-        chosen = [others[max(0, names.index(scene.name) - 1)]]
+        chosen = [neighbour]
     st.multiselect(
         "Compare with",
         others,

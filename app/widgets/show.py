@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import time
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -37,12 +38,25 @@ def heading(title: str, remark: str = "") -> None:
     st.html(markup.heading(Heading(escape(title), escape(remark))))
 
 
+@contextlib.contextmanager
+def fetching_plotly() -> Iterator[None]:
+    """The browser fetches Plotly only when it meets a chart, so a new one gets a hidden chart."""
+    slot = st.empty()
+    if "has-plotly" not in st.session_state:
+        st.session_state["has-plotly"] = True
+        slot.plotly_chart(go.Figure(layout={"template": {}}), theme=None, key="hidden-chart")
+    yield
+    slot.empty()
+
+
 def chart(figure: go.Figure, key: str, on_box: Callable[[Box], None] | None = None) -> None:
     """`on_box` gets the columns and rows that were dragged over."""
     with st.container(key=f"chart-{key}", gap=None):
         st.html(markup.heading(take_heading(figure)))
         if not figure.data:
             return
+        # Streamlit hands Plotly each figure twice. This tells Plotly that the data is the same.
+        figure.layout.datarevision = zlib.crc32(figure.to_json().encode())
         if on_box is None:
             figure.layout.dragmode = False
             st.plotly_chart(figure, theme=None, key=key, config=_TOOLS)

@@ -12,14 +12,11 @@ import typer
 
 from gradwatch._lazy import load_training
 from gradwatch.cli import server
-from gradwatch.cli.usage import bad_input_exits, say
+from gradwatch.cli.usage import Port, bad_input_exits, say
 
 
 def demo(
-    port: Annotated[
-        int | None,
-        typer.Option(min=0, max=65535, help="By default 8501, or a free one if that is taken."),
-    ] = None,
+    port: Port = None,
     seconds: Annotated[float, typer.Option(min=0, help="About how long training takes.")] = 40,
 ) -> None:
     """Train a small model into a NaN while the dashboard follows it."""

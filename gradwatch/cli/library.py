@@ -5,10 +5,12 @@ import os
 import shlex
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from gradwatch.cli.server import sample_runs
 from gradwatch.runs import Run, find_runs, open_run
 from gradwatch.runs.places import locate
 
@@ -31,9 +33,9 @@ class OutsideError(LookupError):
 
 @dataclass(frozen=True)
 class Listing:
-    # By name.
+    # The path of each run, by its name.
     paths: dict[str, str]
-    # As `paths` spells them.
+    # The dashboard's folders, as absolute paths or URLs.
     folders: list[str]
     # A sentence for each folder that is empty or cannot be listed.
     problems: list[str]
@@ -42,9 +44,19 @@ class Listing:
     def names(self) -> list[str]:
         return list(self.paths)
 
+    def neighbour(self, name: str) -> str | None:
+        """The run before this one, or after it if it is the first."""
+        names = self.names
+        if name not in names or len(names) == 1:
+            return None
+        return names[names.index(name) - 1] if name != names[0] else names[1]
+
+    def is_local(self, name: str) -> bool:
+        return name in self.paths and "://" not in self.paths[name]
+
 
 class Library:
-    """Sessions share one. What a visitor types is only ever compared with what was listed."""
+    """What a visitor types is only ever compared with what was listed."""
 
     def __init__(self, folders: Sequence[str], tags: Sequence[str] = ()) -> None:
         self._folders = list(dict.fromkeys(folders))
@@ -52,6 +64,8 @@ class Library:
         self._lock = threading.Lock()
         self._listing = Listing({}, [], [])
         self._stale_at = -1.0
+        # By path. Whoever asks for a run that is being read waits for that reading.
+        self._opening: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
         self._open = functools.lru_cache(_MAX_OPEN_RUNS)(
             lambda path, tags: open_run(path, tags=tags or None)
         )
@@ -70,7 +84,8 @@ class Library:
         path = self.listing().paths.get(name)
         if path is None:
             raise FileNotFoundError(f"The run {name!r} is no longer there.")
-        return self._open(path, (*self._tags, *tags))
+        with self._opening[path]:
+            return self._open(path, (*self._tags, *tags))
 
     def resolve(self, wanted: str) -> str:
         """The name of the run that a name or a path means. Raises `LookupError` if none does."""
@@ -111,6 +126,12 @@ class Library:
                 name = f"{place.name}/{run.name}" if nested else run.name
                 listing.paths[run.path if name in listing.paths else name] = run.path
         return listing
+
+
+@functools.cache
+def shared_library(folders: tuple[str, ...], tags: tuple[str, ...]) -> Library:
+    """The one that the command and all sessions use. With no folder, it holds the sample runs."""
+    return Library(folders or [sample_runs()], tags)
 
 
 def _spelled_out(typed: str) -> str:

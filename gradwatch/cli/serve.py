@@ -1,7 +1,8 @@
 """`gradwatch serve`: the dashboard."""
 
-import inspect
+import gc
 import os
+import sys
 import threading
 import time
 from typing import Annotated
@@ -9,7 +10,7 @@ from typing import Annotated
 import typer
 
 from gradwatch.cli import server
-from gradwatch.cli.usage import Tags, bad_input_exits, say
+from gradwatch.cli.usage import Port, Tags, bad_input_exits, say
 
 
 def serve(
@@ -21,10 +22,7 @@ def serve(
             show_default=False,
         ),
     ] = None,
-    port: Annotated[
-        int | None,
-        typer.Option(min=0, max=65535, help="By default 8501, or a free one if that is taken."),
-    ] = None,
+    port: Port = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = server.LOOPBACK,
     tag: Tags = None,
 ) -> None:
@@ -33,12 +31,17 @@ def serve(
     folders, tags, host = folders or [], tag or [], host or server.LOOPBACK
     with bad_input_exits():
         port = server.choose_port(host, port)
-        # A closer look needs pandas. For plain folders that can load while the browser does.
+        # The check imports pandas, which would delay the start. Plain folders do without it.
         if tags or not all(map(os.path.isdir, folders)):
             _check(folders, tags)
     if not server.is_loopback(host):
         say(f"Anyone who can reach {host} can now read these runs: there is no password.")
-    threading.Thread(target=_announce, args=(folders, host, port), daemon=True).start()
+    # Imports make much that lasts and little garbage. `_greet` turns collection on again.
+    gc.disable()
+    # Streamlit sends a script in many pieces, each of which waits this long for a busy thread.
+    sys.setswitchinterval(0.001)
+    threading.Thread(target=_greet, args=(folders, tags, host, port), daemon=True).start()
+    server.exit_soon_after_a_signal()
 
     from streamlit.web.cli import main as streamlit
 
@@ -54,17 +57,19 @@ def _check(folders: list[str], tags: list[str]) -> None:
         find_runs(folder, tags=tags or None)
 
 
-def _announce(folders: list[str], host: str, port: int) -> None:
+def _greet(folders: list[str], tags: list[str], host: str, port: int) -> None:
+    """Print the address, and then get the first page ready while the browser loads its scripts."""
     while not server.answers(host, port):
         time.sleep(0.02)
-    what = ", ".join(folders) or "the sample runs"
-    say(f"Showing {what} at {server.address(host, port)} (Ctrl-C stops it)", err=False)
-    # The browser takes a second to load its scripts. The first page then need not wait for these.
-    from gradwatch.charts import style
-    from gradwatch.cli.library import Library
-
-    for problem in Library(folders).listing().problems:
+    try:
+        what = ", ".join(folders) or "the sample runs"
+        say(f"Showing {what} at {server.address(host, port)} (Ctrl-C stops it)", err=False)
+        from gradwatch.cli import ahead
+        from gradwatch.cli.library import shared_library
+    finally:
+        gc.freeze()
+        gc.enable()
+    library = shared_library(tuple(folders), tuple(tags))
+    for problem in library.listing().problems:
         say(problem)
-    style.nothing("", "").to_json()
-    # Streamlit's first element calls this, and its first call looks up the file of every module.
-    inspect.stack()
+    ahead.prepare_first_page(library)

@@ -3,10 +3,13 @@
 import contextlib
 import http.client
 import ipaddress
+import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,7 +17,7 @@ from pathlib import Path
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8501
 _START_SECONDS = 120
-_STOP_SECONDS = 5
+_STOP_SECONDS = 3
 
 
 def sample_runs() -> str:
@@ -24,11 +27,10 @@ def sample_runs() -> str:
 def choose_port(host: str, port: int | None) -> int:
     """`port` if it is free. With none, the default, or any free one if that is taken."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    wanted = DEFAULT_PORT if port is None else port
     try:
-        with socket.create_server(
-            (host, DEFAULT_PORT if port is None else port), family=family
-        ) as s:
-            return int(s.getsockname()[1])
+        with socket.create_server((host, wanted), family=family) as listener:
+            return int(listener.getsockname()[1])
     except OSError as error:
         if port is None:
             return choose_port(host, 0)
@@ -80,6 +82,25 @@ def answers(host: str, port: int) -> bool:
             return line.getresponse().status == http.client.OK
         except (OSError, http.client.HTTPException):
             return False
+
+
+def exit_soon_after_a_signal() -> None:
+    """Streamlit's own stop waits for ever on a stalled browser, and fails if stdout is closed.
+
+    It also replaces our signal handlers, so this learns of a signal from Python's wake-up socket.
+    """
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    signal.set_wakeup_fd(writer.fileno())
+
+    def wait() -> None:
+        with reader, writer:
+            while reader.recv(1)[0] not in (signal.SIGINT, signal.SIGTERM):
+                pass
+            time.sleep(_STOP_SECONDS)
+            os._exit(0)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 @contextlib.contextmanager

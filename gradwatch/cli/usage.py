@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from gradwatch.runs import Run
 
 RunsPath = Annotated[str, typer.Argument(help="A run, a folder of runs, or a URL.")]
+Port = Annotated[
+    int | None,
+    typer.Option(min=0, max=65535, help="By default 8501, or a free one if that is taken."),
+]
 Tags = Annotated[
     list[str] | None,
     typer.Option("--tag", help="Another tool's gradient tags, such as 'norms/<var>'. Repeatable."),

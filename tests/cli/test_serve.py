@@ -1,14 +1,19 @@
 import http.client
+import re
+import signal
 import socket
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
+import fsspec
 import pytest
 from typer.testing import CliRunner
 
 import gradwatch as gw
-from gradwatch.cli import app, server
+from gradwatch.cli import ahead, app, server
 from gradwatch.cli.library import Library, OutsideError
 from tests.app.visitor import started
 from tests.synthetic import steady, write_run
@@ -36,6 +41,41 @@ def test_serve_prints_its_address_and_answers_only_under_local_names(tmp_path):
         assert opens_a_session(port, "127.0.0.1")
         assert opens_a_session(port, "localhost")
         assert not opens_a_session(port, "elsewhere.invalid")
+
+
+def stall_a_download(port, browser):
+    """Ask for more of the page's script than the sockets hold, and then stop reading."""
+    connection = http.client.HTTPConnection(server.LOOPBACK, port)
+    connection.request("GET", "/")
+    script = re.search(r'src="\.(/[^"]+\.js)"', connection.getresponse().read().decode())[1]
+    connection.close()
+    browser.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    browser.connect((server.LOOPBACK, port))
+    browser.sendall(f"GET {script} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode() * 8)
+    assert browser.recv(12) == b"HTTP/1.1 200"
+    # Nothing tells when the server's buffers have filled.
+    time.sleep(1.5)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "sign"), [("stalled browser", signal.SIGTERM), ("closed stdout", signal.SIGINT)]
+)
+def test_serve_stops_when_it_is_told_to(tmp_path, trouble, sign):
+    command = [sys.executable, "-u", "-m", "gradwatch", "serve", "--port", "0", str(tmp_path)]
+    with (
+        subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as serve,
+        socket.socket() as browser,
+    ):
+        try:
+            port = int(re.search(r"127\.0\.0\.1:(\d+)", serve.stdout.readline())[1])
+            if trouble == "stalled browser":
+                stall_a_download(port, browser)
+            else:
+                serve.stdout.close()
+            serve.send_signal(sign)
+            assert serve.wait(60) == 0
+        finally:
+            serve.kill()
 
 
 def test_a_running_dashboard_avoids_a_taken_port_and_ends_with_its_block(tmp_path, monkeypatch):
@@ -113,3 +153,25 @@ def test_runs_of_several_folders_get_distinct_names(tmp_path):
         write_run(tmp_path / path, steady())
     library = Library([str(tmp_path / path) for path in ("old", "new", "other/new")])
     assert library.listing().names == ["old/first", "new/first", str(tmp_path / "other/new/first")]
+
+
+def test_threads_that_open_a_run_at_once_share_it(tmp_path):
+    write_run(tmp_path / "a", steady(2000, 50))
+    library = Library([str(tmp_path)])
+    with ThreadPoolExecutor(4) as threads:
+        assert len(set(threads.map(library.open, ["a"] * 4))) == 1
+
+
+def test_the_run_that_compare_opens_with_is_read_ahead_unless_it_is_remote(tmp_path, monkeypatch):
+    for name in "abc":
+        file = write_run(tmp_path / name, steady())
+    memory = fsspec.filesystem("memory")
+    memory.put_file(file, f"/{tmp_path.name}/{file.name}")
+    library = Library([f"memory://{tmp_path.name}", *(str(tmp_path / name) for name in "abc")])
+    opened, really_open = [], library.open
+    monkeypatch.setattr(library, "open", lambda name, _: opened.append(name) or really_open(name))
+    for name, expected in [("c", ["c", "b"]), ("a", ["a"]), (tmp_path.name, ["a"]), ("gone", [])]:
+        opened.clear()
+        ahead.prepare_other_pages(library, name)
+        assert opened == expected
+    memory.rm(f"/{tmp_path.name}", recursive=True)
