@@ -46,7 +46,7 @@ def idle_patterns(phase: Phase) -> Iterator[tuple[str, str]]:
     """A sentence on each pattern that has no effect, after the kind of finding that it makes."""
     names = [variable.name for variable in phase.variables]
     fixes = Fixes()
-    for place, stage in enumerate(phase.chain, 1):
+    for place, stage in enumerate(phase.chain):
         for rule in stage.rules:
             lead = f"Stage {place}, {stage.processor}."
             if not rule.matched:
@@ -122,7 +122,7 @@ def rule_matrix(
 
 def _header(rule: pd.DataFrame) -> str:
     first = rule.iloc[0]
-    name = escape(f"{first['stage'] + 1}. {shorten(first['processor'], 20)}")
+    name = escape(f"{first['stage']}. {shorten(first['processor'], 20)}")
     pattern = f'<span style="font-family: monospace">{escape(shorten(first["pattern"], 18))}</span>'
     return f"{name}<br>{pattern}" + "<br>matches nothing" * all(rule["status"] == "unmatched")
 

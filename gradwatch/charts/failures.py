@@ -97,7 +97,7 @@ def along_chain(run: Run, incident: Incident) -> go.Figure:
         np.logical_or.reduceat(cells.any(axis=1), starts, axis=1).T
         for cells in (norms.measured & ~np.isfinite(norms.values), norms.measured)
     )
-    stages = [f"after {n}. {shorten(s.processor, 22)}" for n, s in enumerate(phase.chain, 1)]
+    stages = [f"after {n}. {shorten(s.processor, 22)}" for n, s in enumerate(phase.chain)]
     columns = [escape(name).replace("after ", "after<br>", 1) for name in ["raw", *stages]]
     place = {"x": columns, "y": row_labels(rows), "xgap": 3, "ygap": 1 + (len(rows) < 25)}
     return style.figure(
@@ -125,4 +125,4 @@ def failed_scalars(run: Run) -> dict[str, int]:
 
 
 def _stage(chain: Sequence[Stage], index: int) -> str:
-    return f"{chain[index].processor}, stage {index + 1}"
+    return f"{chain[index].processor}, stage {index}"

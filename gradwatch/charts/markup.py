@@ -148,8 +148,8 @@ def table(data: pd.DataFrame) -> str:
 
 
 def chain(phase: Phase) -> str:
-    """The stages in the order in which a gradient passes them."""
-    stages = [_div("tile", escape(f"{n}. {stage}")) for n, stage in enumerate(phase.chain, 1)]
+    """The stages in the order in which a gradient passes them, numbered as in `Run.rules`."""
+    stages = [_div("tile", escape(f"{n}. {stage}")) for n, stage in enumerate(phase.chain)]
     optimizer = escape(phase.optimizer.name if phase.optimizer else "optimizer")
     links = ["<span>raw gradient</span>", *stages, f"<span>{optimizer}</span>"]
     return _div("chain", "<span>→</span>".join(links))

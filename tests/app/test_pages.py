@@ -110,7 +110,7 @@ def test_rules_show_what_hit_whom_and_what_else_would(visitor, folder):
     scales = gw.ScaleGradient([("dense_0/.*", 2), (".*/W", 3)], verbose=False)
     write_run(folder, norms, chain=[gw.GlobalNormClip(50), scales])
     visitor.open("Rules", run=folder.name)
-    visitor.reads("2. ScaleGradient('dense_0/.*': 2, '.*/W': 3)")
+    visitor.reads("1. ScaleGradient('dense_0/.*': 2, '.*/W': 3)")
     visitor.reads("try '.*/kernel'")
     expect(visitor.chart("rule-matrix").get_by_text("2, 100%")).to_have_count(2)
     visitor.type("Try a global clip at", "2")
@@ -120,6 +120,36 @@ def test_rules_show_what_hit_whom_and_what_else_would(visitor, folder):
     visitor.reads("It matches 2 of 4 variables")
     visitor.page.get_by_text("As a table").click()
     assert "unmatched" in pd.read_csv(visitor.download("rules.csv"))["status"].tolist()
+
+
+def test_a_stage_has_the_same_number_on_every_page_as_in_the_rules_table(visitor, folder):
+    norms = steady(30)
+    norms[20, 1] = np.nan
+    scales = gw.ScaleGradient((".*/W", 3), verbose=False)
+    write_run(folder, norms, chain=[scales, gw.GlobalNormClip(5)])
+    rules = gw.open_run(folder).rules()
+    stages = dict(zip(rules["processor"], rules["stage"], strict=True))
+    assert stages == {"ScaleGradient": 0, "GlobalNormClip": 1}
+    visitor.open("Rules", run=folder.name)
+    visitor.reads("Stage 0, ScaleGradient")
+    for processor, stage in stages.items():
+        expect(visitor.page.locator(".gw-chain")).to_contain_text(f"{stage}. {processor}")
+        expect(visitor.chart("rule-matrix")).to_contain_text(f"{stage}. {processor}")
+    visitor.go_to("Non-finite")
+    visitor.reads("Spread byGlobalNormClip, stage 1")
+    expect(visitor.chart("along-chain")).to_contain_text("1. GlobalNormClip")
+
+
+def test_the_sidebar_stays_as_it_is_when_the_page_changes(visitor, folder):
+    write_run(folder, steady())
+    visitor.open(run=folder.name)
+    expect(visitor.page.locator(".st-key-hidden-chart")).to_have_count(0)
+    visitor.sidebar.get_by_text("Follow training").click()
+    following = visitor.sidebar.get_by_label("Follow training")
+    expect(following).not_to_be_checked()
+    visitor.go_to("Variables")
+    expect(visitor.rows("heatmap")).to_have_count(4)
+    expect(following).not_to_be_checked()
 
 
 def test_runs_are_compared_and_picked(visitor, folder):
