@@ -32,19 +32,19 @@ def draw(scene: Scene) -> None:
 
 
 def _all_clear(scene: Scene, elsewhere: bool, in_scalars: bool) -> None:
-    run = scene.outline
+    outline = scene.outline
     if elsewhere:
         show.note("No gradient failed in this range of steps, but some did outside it.", "warning")
-    elif run.steps and (run.variables or run.global_norm_tags):
+    elif outline.steps and (outline.variables or outline.global_norm_tags):
         show.note("No gradient held NaN or Inf on any recorded step.", "ok")
-    elif run.steps and not in_scalars:
+    elif outline.steps and not in_scalars:
         show.note("No scalar in this log is NaN or Inf.", "ok")
     if not in_scalars and (chart := History(scene.run, scene.steps).lead_chart()):
         show.over_steps(chart, "lead")
 
 
 def _pick(found: list[Incident]) -> Incident:
-    step, attempt = url.whole("step"), url.whole("attempt")
+    step, attempt = url.integer("step"), url.integer("attempt")
 
     def rank(incident: Incident) -> tuple[bool, ...]:
         return (

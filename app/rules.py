@@ -35,7 +35,7 @@ def draw(scene: Scene) -> None:
 
 def _pick_phase(scene: Scene) -> Phase:
     phases = chain.distinct_phases(scene.outline)
-    step, attempt = url.whole("step"), url.whole("attempt")
+    step, attempt = url.integer("step"), url.integer("attempt")
     begun = [p for p in phases if step is None or p.first_step <= step] or phases
     chosen = ([p for p in begun if p.attempt == attempt] or begun)[-1]
 
@@ -56,6 +56,7 @@ def _pick_phase(scene: Scene) -> Phase:
 
 
 def _chain(scene: Scene, phase: Phase, told: set[str]) -> None:
+    """`told` holds the kinds of the findings that the page has shown already."""
     if not phase.chain:
         show.note(
             "This run has no processors, so gradients reach the optimizer as they are. "

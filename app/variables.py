@@ -7,7 +7,7 @@ import streamlit as st
 from widgets import findings, scoping, show, url
 from widgets.scene import Scene
 
-from gradwatch.charts import close_up, depth, grid
+from gradwatch.charts import close_up, depth, grid, style
 from gradwatch.charts.history import History
 from gradwatch.charts.scope import Scope, Slice
 from gradwatch.charts.tables import variables_table
@@ -37,9 +37,9 @@ def draw(scene: Scene) -> None:
         if tab == "time":
             _close_up(scope, chosen[: close_up.MAX_LINES] or _largest(scope))
         elif tab == "depth":
-            _depth(scope, scope.at_step(url.whole("step")))
+            _depth(scope, scope.at_step(url.integer("step")))
         else:
-            _table(scope, scope.at_step(url.whole("step")))
+            _table(scope, scope.at_step(url.integer("step")))
 
 
 def _largest(scope: Scope) -> list[str]:
@@ -95,7 +95,7 @@ def _table(scope: Scope, moment: Slice) -> None:
     show.table(
         shown,
         "variables",
-        {"trend": st.column_config.LineChartColumn("trend (log)", color="#3d7fe0")},
+        {"trend": st.column_config.LineChartColumn("trend (log)", color=style.BLUE)},
         export=table.drop(columns="trend"),
         key="variable-rows",
         on_select=choose,

@@ -119,7 +119,7 @@ def start_up(browser: Browser, root: Path, rounds: int) -> Iterator[Row]:
 
 
 def _actions(page: Page) -> dict[str, Callable[[], None]]:
-    """In the order of a first visit. Each page is new to the server when it is first opened."""
+    """In the order of a first visit, so that the server has drawn none of these views before."""
     sidebar = page.get_by_test_id("stSidebar")
     pattern = sidebar.get_by_role("textbox", name="Variables")
 
@@ -156,7 +156,7 @@ def interactions(browser: Browser, root: Path, rounds: int) -> Iterator[Row]:
             page = context.new_page()
             page.goto(url)
             page.locator(".gw-verdict").wait_for(timeout=120_000)
-            # As long as it takes to read the verdict.
+            # As long as it takes to read the verdict. The server reads ahead meanwhile.
             time.sleep(3)
             for name, act in _actions(page).items():
                 page.evaluate(_STOPWATCH)

@@ -38,7 +38,7 @@ def linked(scene: Scene, findings: Sequence[Finding], first_key: int = 0) -> Non
 
 
 def followed(scene: Scene) -> list[Finding]:
-    """Repeat, above its evidence, the finding whose link led here. Twins share a link."""
+    """Repeat, above their evidence, the findings of the kind and step whose link led here."""
     wanted = url.text("finding")
     findings = [f for f in cached.findings(scene.run) if _name(f) == wanted] if wanted else []
     for finding in findings:

@@ -21,6 +21,7 @@ class _Drawn:
     listing: Listing
     # By run: the version on the page, or None if it could not be read.
     versions: dict[Run, int | None] = field(default_factory=dict)
+    # The runs that were on the page when it was last drawn.
     before: frozenset[Run] = frozenset()
 
 

@@ -14,17 +14,17 @@ _POOLS = {"max": "Largest (spikes)", "min": "Smallest (vanishing)"}
 
 
 def controls(scene: Scene) -> tuple[Scope, Pool]:
-    run = scene.outline
+    outline = scene.outline
     part = url.span("depth", range(len(scene.variables)))
     variables = scene.variables[part.start : part.stop] if part else scene.variables
     at = attempt = None
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        stat = url.choice("Stat", "stat", run.stats or ["norm"], STAT_NAMES.__getitem__)
-        if len(run.taps) > 1:
-            at = url.choice("Tap", "at", run.taps, printable)
+        stat = url.choice("Stat", "stat", outline.stats or ["norm"], STAT_NAMES.__getitem__)
+        if len(outline.taps) > 1:
+            at = url.choice("Tap", "at", outline.taps, printable)
         pool = url.choice("Merged cells show", "pool", list(_POOLS), _POOLS.__getitem__)
-        if run.restarts:
-            attempts = [*dict.fromkeys(str(phase.attempt) for phase in run.phases)]
+        if outline.restarts:
+            attempts = [*dict.fromkeys(str(phase.attempt) for phase in outline.phases)]
             chosen = url.choice("Attempt", "attempt", ["current", *attempts])
             attempt = int(chosen) if chosen in attempts else None
         _drill_down(scene, rows_for(variables))

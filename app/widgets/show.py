@@ -28,9 +28,9 @@ def note(text: str, level: str = "info") -> None:
     st.html(markup.note(text, level))
 
 
-def notices(run: Outline) -> None:
+def notices(outline: Outline) -> None:
     """What the run lacks, and what in it is estimated."""
-    for notice in run.notices:
+    for notice in outline.notices:
         note(notice)
 
 
@@ -89,7 +89,7 @@ def table(
     export: pd.DataFrame | None = None,
     **options: Any,
 ) -> None:
-    """With a button that downloads it, or else `export`."""
+    """A table, and a button that downloads it. With `export`, the button downloads that."""
     numbers = {
         str(column): st.column_config.NumberColumn(format="%.3g")
         for column, dtype in data.dtypes.items()

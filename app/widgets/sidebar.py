@@ -60,30 +60,30 @@ def other_logs() -> None:
             st.multiselect("Tag patterns", tags, format_func=printable, **url.bound("tag", tags))
 
 
-def filter_variables(run: Outline, place: DeltaGenerator) -> tuple[str, ...]:
+def filter_variables(outline: Outline, place: DeltaGenerator) -> tuple[str, ...]:
     """A pattern that is of no use gets a message, and hides nothing."""
     pattern = url.text("match")
     place.text_input(
         "Variables",
         placeholder=".*/kernel",
         help="A regular expression that matches whole names, as in a chain.",
-        disabled=not run.names,
+        disabled=not outline.names,
         **url.bound("match", pattern, lambda text: url.update(match=text.strip(), depth=None)),
     )
-    if not (pattern and run.names):
-        return run.names
+    if not (pattern and outline.names):
+        return outline.names
     try:
-        names = matching(pattern, run.names)
+        names = matching(pattern, outline.names)
     except ValueError as error:
         show.note(f"{error} All variables are shown.", "warning")
-        return run.names
+        return outline.names
     if not names:
-        show.note(f"{no_match(pattern, run.names)} All variables are shown.", "warning")
-    return tuple(names) or run.names
+        show.note(f"{no_match(pattern, outline.names)} All variables are shown.", "warning")
+    return tuple(names) or outline.names
 
 
-def pick_steps(run: Outline) -> range | None:
-    whole, steps = run.steps, url.span("steps", run.steps)
+def pick_steps(outline: Outline) -> range | None:
+    whole, steps = outline.steps, url.span("steps", outline.steps)
     if not url.fits_slider(whole):
         return steps
 
@@ -94,7 +94,7 @@ def pick_steps(run: Outline) -> range | None:
 
     shown = steps or whole
     st.slider(
-        f"{run.step_unit.capitalize()}s",
+        f"{outline.step_unit.capitalize()}s",
         whole[0],
         whole[-1],
         help="You can also drag across a chart.",

@@ -25,7 +25,7 @@ def texts(name: str) -> list[str]:
     return [value for value in dict.fromkeys(st.query_params.get_all(name)) if value]
 
 
-def whole(name: str) -> int | None:
+def integer(name: str) -> int | None:
     return int(text(name)) if re.fullmatch(r"-?\d{1,18}", text(name)) else None
 
 
@@ -69,14 +69,10 @@ def bound(name: str, value: object, write: Callable[[Any], None] | None = None) 
 
 
 def choice(
-    label: str,
-    name: str,
-    options: Sequence[str],
-    shown_as: Callable[[str], str] = str,
-    default: str | None = None,
+    label: str, name: str, options: Sequence[str], shown_as: Callable[[str], str] = str
 ) -> str:
     """A select box for one parameter. Its options are never read as Markdown."""
-    value = text(name) if text(name) in options else default or options[0]
+    value = text(name) if text(name) in options else options[0]
     st.selectbox(label, options, format_func=shown_as, **bound(name, value))
     return value
 

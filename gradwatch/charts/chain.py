@@ -14,16 +14,23 @@ from gradwatch.charts.grid import colour_bar, margins, pointers, row_axis, row_l
 from gradwatch.charts.layers import rows_for
 from gradwatch.charts.text import escape, number, shorten
 from gradwatch.checks.wording import counted
-from gradwatch.runs import Run
+from gradwatch.runs import Run, overview
 from gradwatch.runs.fixes import Fixes
 from gradwatch.runs.inspection import phase_rules
 from gradwatch.runs.outline import Outline, Phase
-from gradwatch.runs.overview import outline
 
 _TITLE = "Which rule hit which variable"
 # Dark enough throughout for white text.
 _SHARE_SCALE = ["#69717f", "#1f5fc4"]
-_SHADOWED, _DROPPED = "shadowed", "dropped"
+
+
+class _Effect(NamedTuple):
+    """What a rule did to one variable. The fields are columns of `Run.rules`."""
+
+    status: str
+    mean_factor: float
+    steps_changed: int
+    steps_seen: int
 
 
 class _Cell(NamedTuple):
@@ -33,17 +40,17 @@ class _Cell(NamedTuple):
 
 def rules_at(run: Run, phase: Phase) -> pd.DataFrame:
     """The rules of a phase's chain: over all current steps if the chain never changed."""
-    unchanged = all(other.chain == phase.chain for other in outline(run).phases)
+    unchanged = all(other.chain == phase.chain for other in overview.outline(run).phases)
     return run.rules() if unchanged else phase_rules(run, phase)
 
 
-def distinct_phases(run: Outline) -> list[Phase]:
+def distinct_phases(outline: Outline) -> list[Phase]:
     """The first phase, and each later one whose chain is not that of the one before."""
-    return [next(same) for _, same in itertools.groupby(run.phases, lambda phase: phase.chain)]
+    return [next(same) for _, same in itertools.groupby(outline.phases, lambda phase: phase.chain)]
 
 
 def idle_patterns(phase: Phase) -> Iterator[tuple[str, str]]:
-    """A sentence on each pattern that has no effect, after the kind of finding that it makes."""
+    """For each pattern that has no effect: the kind of finding that it makes, and a sentence."""
     names = [variable.name for variable in phase.variables]
     fixes = Fixes()
     for place, stage in enumerate(phase.chain):
@@ -74,14 +81,13 @@ def rule_matrix(
     row_of = {name: index for index, row in enumerate(rows) for name in row.variables}
     headers, columns = [], []
     for _, rule in rules.groupby(["stage", "pattern"], sort=False):
-        held: list[list[tuple[str, float, int, int]]] = [[] for _ in rows]
-        fields = ["variable", "status", "mean_factor", "steps_changed", "steps_seen"]
-        for name, status, factor, changed, seen in zip(*map(rule.get, fields), strict=True):
+        effects: list[list[_Effect]] = [[] for _ in rows]
+        for name, *fields in rule[["variable", *_Effect._fields]].itertuples(index=False):
             if name in row_of:
-                held[row_of[name]].append((status, factor, changed, seen))
+                effects[row_of[name]].append(_Effect(*fields))
         headers.append(_header(rule))
         columns.append(
-            [_cell(found, len(r.variables)) for found, r in zip(held, rows, strict=True)]
+            [_cell(found, len(r.variables)) for found, r in zip(effects, rows, strict=True)]
         )
     trace = {
         "type": "heatmap",
@@ -127,16 +133,15 @@ def _header(rule: pd.DataFrame) -> str:
     return f"{name}<br>{pattern}" + "<br>matches nothing" * all(rule["status"] == "unmatched")
 
 
-def _cell(found: Sequence[tuple[str, float, int, int]], variables: int) -> _Cell:
+def _cell(found: Sequence[_Effect], variables: int) -> _Cell:
     if not found:
         return _Cell(np.nan, "")
     hits = np.array([numbers for status, *numbers in found if status == "hit"], float)
-    part = f" ({len(hits) or len(found)} of {variables})" * (
-        0 < (len(hits) or len(found)) < variables
-    )
+    count = len(hits) or len(found)
+    part = f" ({count} of {variables})" if count < variables else ""
     if not len(hits):
-        dropped = any(status == _DROPPED for status, *_ in found)
-        return _Cell(float(dropped), (_DROPPED if dropped else _SHADOWED) + part)
+        dropped = any(effect.status == "dropped" for effect in found)
+        return _Cell(float(dropped), ("dropped" if dropped else "shadowed") + part)
     factors, changed, seen = hits.T
     share = changed.sum() / max(1, seen.sum(), changed.sum())
     if not share:

@@ -11,10 +11,9 @@ from gradwatch.charts import style
 from gradwatch.charts.lines import Line, line_chart
 from gradwatch.charts.marks import horizontal
 from gradwatch.charts.text import number
-from gradwatch.runs import Run
+from gradwatch.runs import Run, overview
 from gradwatch.runs.matching import matching
 from gradwatch.runs.outline import Outline
-from gradwatch.runs.overview import outline
 from gradwatch.runs.streaming import stream
 
 _GLOBAL_CLIPS = ("GlobalNormClip", "global_clipnorm")
@@ -27,27 +26,27 @@ class GlobalClip(NamedTuple):
     over: tuple[str, ...]
 
 
-def global_clip(run: Outline) -> GlobalClip | None:
+def global_clip(outline: Outline) -> GlobalClip | None:
     """The first global clip in the newest chain."""
-    for index, stage in enumerate(run.phases[-1].chain if run.phases else ()):
+    for index, stage in enumerate(outline.phases[-1].chain if outline.phases else ()):
         limits = [value for value in stage.settings.values() if isinstance(value, int | float)]
         if stage.processor in _GLOBAL_CLIPS and limits:
             pattern = stage.settings.get("norm_over")
-            over = matching(pattern, run.names) if isinstance(pattern, str) else stage.hits
+            over = matching(pattern, outline.names) if isinstance(pattern, str) else stage.hits
             return GlobalClip(index, float(limits[0]), tuple(over))
     return None
 
 
 def norms_at_clip(run: Run) -> pd.DataFrame:
     """`step, norm`: what the newest chain's global clip saw, or else the raw global norm."""
-    shape = outline(run)
-    clip = global_clip(shape)
+    outline = overview.outline(run)
+    clip = global_clip(outline)
     if clip is None:
         table = run.steps()
         table = table[table["global_norm"].notna() | ~table["finite"]]
         return pd.DataFrame({"step": table["step"], "norm": table["global_norm"]})
     steps, norms = [np.empty(0, np.int64)], [np.empty(0)]
-    for phase in (phase for phase in shape.phases if phase.chain == shape.phases[-1].chain):
+    for phase in (phase for phase in outline.phases if phase.chain == outline.phases[-1].chain):
         for chunk in stream(
             run, at=clip.stage, variables=clip.over, attempt=phase.attempt, phase=phase.phase
         ):

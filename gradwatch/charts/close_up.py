@@ -20,7 +20,9 @@ from gradwatch.runs.inspection import sampled_histograms
 MAX_LINES = 8
 # It fades into either background, and rises fast so that thin tails still show.
 _DENSITY = [(at, f"rgba(61, 127, 224, {alpha})") for at, alpha in [(0, 0.06), (0.15, 0.4), (1, 1)]]
-_COLUMNS, _BANDS, _TAIL = 60, 48, 0.005
+_MAX_HISTOGRAMS, _BANDS = 60, 48
+# The share of elements that may lie beyond each end of the axis.
+_TAIL = 0.005
 
 
 def variable_lines(scope: Scope) -> go.Figure:
@@ -87,11 +89,11 @@ def distribution(scope: Scope, variable: str) -> go.Figure:
 def _histograms(scope: Scope, variable: str) -> pd.DataFrame:
     where: dict[str, Any] = {"at": scope.at, "steps": scope.steps}
     if scope.attempt is None:
-        return sampled_histograms(scope.run, variable, limit=_COLUMNS, **where)
+        return sampled_histograms(scope.run, variable, limit=_MAX_HISTOGRAMS, **where)
     table = scope.run.histograms(variable, superseded=True, **where)
     table = table[table["attempt"] == scope.attempt]
     steps = table["step"].unique()
-    return table[table["step"].isin(steps[:: len(steps) // _COLUMNS + 1])]
+    return table[table["step"].isin(steps[:: len(steps) // _MAX_HISTOGRAMS + 1])]
 
 
 def _shares(table: pd.DataFrame, columns: Records, magnitudes: bool) -> tuple[Floats, Floats]:

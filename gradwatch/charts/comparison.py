@@ -12,11 +12,11 @@ from gradwatch.charts.history import History
 from gradwatch.charts.lines import Line, line_chart
 from gradwatch.charts.scope import Scope
 from gradwatch.charts.text import STAT_NAMES, labels, shorten
-from gradwatch.runs import Run
-from gradwatch.runs.overview import outline
+from gradwatch.runs import Run, overview
 
 MAX_RUNS = 6
-RECENT_STEPS = 100
+_RECENT_STEPS = 100
+# Settings of an optimizer that have rows of their own.
 _SHOWN_APART = ("name", "learning_rate")
 _COLUMNS = {
     "global_norm": ("Global gradient norm", "Before any processor. Look for where the runs part."),
@@ -26,10 +26,10 @@ _COLUMNS = {
 
 def column_across(runs: Mapping[str, Run], column: str, steps: range | None) -> go.Figure:
     """`global_norm` or `loss`. Runs that count epochs stay off an axis of steps."""
-    unit = outline(next(iter(runs.values()))).step_unit
+    unit = overview.outline(next(iter(runs.values()))).step_unit
     lines = []
     for index, (label, run) in enumerate(zip(labels(list(runs)), runs.values(), strict=True)):
-        if outline(run).step_unit == unit:
+        if overview.outline(run).step_unit == unit:
             table = History(run, steps).recorded(column)
             lines.append(Line.of(label, table[~table["superseded"]], column, style.pen(index)))
     return line_chart(*_COLUMNS[column], lines, unit=unit, height=280, rivals=True)
@@ -56,7 +56,7 @@ def recent_medians(
     for name, run in runs.items():
         table = History(run, steps).table
         table = table[~table["superseded"] & table["finite"]]
-        recent = table["step"].to_numpy()[-RECENT_STEPS:]
+        recent = table["step"].to_numpy()[-_RECENT_STEPS:]
         span = range(recent[0], recent[-1] + 1) if len(recent) else range(0)
         values = Scope(run, tuple(variables), stat).read(span)[1]
         medians[name] = pd.DataFrame(np.where(np.isfinite(values), values, np.nan)).median()
@@ -70,7 +70,7 @@ def depth_across(medians: pd.DataFrame, stat: str) -> go.Figure:
         series.append((label, held, column.to_numpy()[held]))
     return profile_chart(
         f"{STAT_NAMES[stat]}, variable by variable",
-        f"The median over each run's last {RECENT_STEPS} finite steps in the range.",
+        f"The median over each run's last {_RECENT_STEPS} finite steps in the range.",
         list(medians.index),
         series,
         np.empty(0, int),
@@ -86,17 +86,17 @@ def differences(runs: Mapping[str, Run]) -> pd.DataFrame:
 
 
 def _settings(run: Run) -> dict[str, str]:
-    shape = outline(run)
-    settings = {"variables": f"{len(shape.variables):,}"}
+    outline = overview.outline(run)
+    settings = {"variables": f"{len(outline.variables):,}"}
     known = run.steps()["learning_rate"].dropna().to_numpy()
     rates = [f"{rate:.3g}" for rate in (*known[:1], *known[-1:])]
     settings |= {
         "optimizer": "not recorded",
         "learning rate": " to ".join(dict.fromkeys(rates)) or "not recorded",
     }
-    if not (shape.ours and shape.phases):
+    if not (outline.ours and outline.phases):
         return settings
-    phase = shape.phases[-1]
+    phase = outline.phases[-1]
     settings["chain"] = " → ".join(map(str, phase.chain)) or "none"
     if phase.optimizer:
         settings["optimizer"] = phase.optimizer.name

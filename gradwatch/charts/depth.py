@@ -69,7 +69,6 @@ def profile_chart(
         xaxis={
             "tickvals": list(ticks),
             "ticktext": labels([names[tick] for tick in ticks], 28),
-            "ticklabeloverflow": "allow",
             "tickangle": -30 if len(ticks) > 4 else 0,
             "range": [-0.5 - len(names) / 100, len(names) * 1.01 - 0.5],
         },

@@ -37,8 +37,8 @@ class Evidence:
     tab: Literal["depth", "table"] | None = None
 
 
-def evidence_for(finding: Finding, run: Outline) -> Evidence:
-    known = set(run.names)
+def evidence_for(finding: Finding, outline: Outline) -> Evidence:
+    known = set(outline.names)
     variables = tuple(name for name in finding.variables if name in known)[:MAX_LINES]
     attempt = finding.attempt if finding.superseded else None
     if finding.kind == "non_finite":
@@ -46,11 +46,11 @@ def evidence_for(finding: Finding, run: Outline) -> Evidence:
             "non-finite", variables, step=finding.step, attempt=attempt, scalar=finding.tag
         )
     if finding.kind in _ABOUT_THE_CHAIN:
-        page: Page = "rules" if run.ours or finding.kind == "always_clipped" else "overview"
+        page: Page = "rules" if outline.ours or finding.kind == "always_clipped" else "overview"
         return Evidence(page, variables, step=finding.step, attempt=attempt)
     if finding.kind == "damaged_file":
         return Evidence("overview")
-    steps = _with_context(finding, run)
+    steps = _with_context(finding, outline)
     if finding.kind == "loss_scale" or not variables:
         return Evidence("overview", steps=steps, step=finding.step)
     return Evidence(
@@ -58,21 +58,21 @@ def evidence_for(finding: Finding, run: Outline) -> Evidence:
         variables,
         steps,
         finding.step,
-        finding.stat if finding.stat in run.stats else None,
-        finding.tap if finding.tap in run.taps else None,
+        finding.stat if finding.stat in outline.stats else None,
+        finding.tap if finding.tap in outline.taps else None,
         "min" if finding.kind in ("vanishing", "dead") else None,
         attempt,
         tab=_TABS.get(finding.kind),
     )
 
 
-def _with_context(finding: Finding, run: Outline) -> range | None:
+def _with_context(finding: Finding, outline: Outline) -> range | None:
     """The finding's steps, and enough on both sides to see what is normal."""
-    last = run.steps.stop - 1 if finding.last_step is None else finding.last_step
+    last = outline.steps.stop - 1 if finding.last_step is None else finding.last_step
     # Another tool may log only every thousandth step.
-    least = _MIN_CONTEXT if run.ours else (run.steps.stop - run.steps.start) // 10
+    least = _MIN_CONTEXT if outline.ours else (outline.steps.stop - outline.steps.start) // 10
     margin = max(least, (last - finding.step) // 2)
     steps = range(
-        max(run.steps.start, finding.step - margin), min(run.steps.stop, last + margin + 1)
+        max(outline.steps.start, finding.step - margin), min(outline.steps.stop, last + margin + 1)
     )
-    return None if not steps or steps == run.steps else steps
+    return None if not steps or steps == outline.steps else steps

@@ -28,11 +28,6 @@ _OUTCOMES = {
 _FINITE = "rgba(61, 127, 224, 0.3)"
 
 
-def phase_of(run: Run, incident: Incident) -> Phase:
-    key = incident.attempt, incident.phase
-    return next(phase for phase in outline(run).phases if (phase.attempt, phase.phase) == key)
-
-
 def lead_up(run: Run, incident: Incident) -> range:
     """Counted in logged steps, since another tool may log only every thousandth."""
     table = run.steps(superseded=True)
@@ -53,7 +48,7 @@ def summary(incident: Incident) -> str:
 
 def facts(run: Run, incident: Incident) -> Iterator[tuple[str, str, str]]:
     """Each is a question, its short answer and a remark."""
-    chain = phase_of(run, incident).chain
+    chain = _phase_of(run, incident).chain
     lasted = f"{counted(incident.step_count, 'step')} failed."
     ending = "Finite steps followed." if incident.recovered else "It never recovered."
     start = moment(incident.first_step, incident.epoch, incident.batch)
@@ -87,7 +82,7 @@ def facts(run: Run, incident: Incident) -> Iterator[tuple[str, str, str]]:
 
 def along_chain(run: Run, incident: Incident) -> go.Figure:
     title = f"Step {incident.first_step:,}, stage by stage"
-    phase = phase_of(run, incident)
+    phase = _phase_of(run, incident)
     norms = chain_norms(run, phase, range(incident.first_step, incident.first_step + 1))
     if not norms.measured.any():
         return style.nothing(title, "This log has no gradients by variable.")
@@ -122,6 +117,11 @@ def failed_scalars(run: Run) -> dict[str, int]:
     failed = table[~np.isfinite(table["value"]) & table["tag"].isin(scalar_tags(run))]
     firsts = failed.groupby("tag", observed=True)["step"].min().sort_values(kind="stable")
     return {str(tag): int(step) for tag, step in firsts.items()}
+
+
+def _phase_of(run: Run, incident: Incident) -> Phase:
+    key = incident.attempt, incident.phase
+    return next(phase for phase in outline(run).phases if (phase.attempt, phase.phase) == key)
 
 
 def _stage(chain: Sequence[Stage], index: int) -> str:

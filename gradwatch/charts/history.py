@@ -18,7 +18,10 @@ from gradwatch.runs.overview import epoch_tags, outline, scalar_tags
 from gradwatch.runs.source import within
 
 _SUPERSEDED = {"color": style.GREY, "width": 1, "dash": "dot"}
-_MAX_SUPERSEDED, _SELDOM = 10, 0.3
+# More superseded attempts than this share one line.
+_MAX_SUPERSEDED = 10
+# A chain acts seldom if it changes the norm on less than this share of steps.
+_SELDOM = 0.3
 
 
 class History:
@@ -86,8 +89,8 @@ class History:
         )
 
     def loss(self) -> go.Figure:
-        source = f"From the tag {self.outline.loss_tag!r}." if self.outline.loss_tag else ""
-        reading = source or "Each step's own loss."
+        tag = self.outline.loss_tag
+        reading = f"From the tag {tag!r}." if tag else "Each step's own loss."
         return self._chart("Loss", reading, [*self._lines("loss", "loss")])
 
     def learning_rate(self) -> go.Figure:
@@ -111,8 +114,7 @@ class History:
         lines = [*_attempts(labels([tag], 60)[0], self._scalar(tag), "value", 0)]
         if tag in epoch_tags(self.run):
             return line_chart(tag, "As logged, once in each epoch.", lines, unit="epoch")
-        restarts = (restart.step for restart in self.outline.restarts)
-        return line_chart(tag, "As logged.", lines, restarts=restarts)
+        return self._chart(tag, "As logged.", lines, height=250)
 
     def _after_chain(self) -> Line | None:
         """A chain that seldom acts gets a dot for each time: two lines would hide each other."""

@@ -1,4 +1,4 @@
-"""What is drawn over a chart: crosses for NaN, and rules for restarts and thresholds."""
+"""What is drawn over a chart: crosses for NaN, and dashed lines for restarts and thresholds."""
 
 from collections.abc import Iterable, Iterator
 
@@ -23,22 +23,19 @@ def edge_marks(failed: Records, zeros: Records, span: int) -> Iterator[Spec]:
 def restart_marks(restarts: Iterable[int], first: int, last: int) -> Iterator[Spec]:
     inside = np.unique([step for step in restarts if first <= step <= last])
     for index, step in enumerate(_spaced(inside, (last - first) / _MAX_RESTARTS).tolist()):
-        yield vertical(step, "restart" if index == 0 else "")
-
-
-def vertical(step: float, label: str) -> Spec:
-    ends = {"x0": step, "x1": step, "y0": 0, "y1": 1, "yref": "paper"}
-    return _rule(ends, label, {"textposition": "end", "textangle": 0, "yanchor": "top"})
+        ends = {"x0": step, "x1": step, "y0": 0, "y1": 1, "yref": "paper"}
+        placing = {"textposition": "end", "textangle": 0, "yanchor": "top"}
+        yield _dashed(ends, "restart" if index == 0 else "", placing)
 
 
 def horizontal(value: float, label: str, values: "pd.Series[float]") -> Spec:
-    """If no value is above it, it is at the top, and its label must go below."""
+    """A threshold. With none of `values` above it, it is at the top, and its label goes below."""
     side = "bottom" if (values > 1.1 * value).any() else "top"
     ends = {"x0": 0, "x1": 1, "xref": "paper", "y0": value, "y1": value}
-    return _rule(ends, label, {"textposition": "end", "xanchor": "right", "yanchor": side})
+    return _dashed(ends, label, {"textposition": "end", "xanchor": "right", "yanchor": side})
 
 
-def _rule(ends: Spec, label: str, placing: Spec) -> Spec:
+def _dashed(ends: Spec, label: str, placing: Spec) -> Spec:
     text = {"text": label, "font": {"size": 11}, "xanchor": "left", **placing}
     line = {"color": style.GREY, "width": 1.2, "dash": "dash"}
     return {"type": "line", **ends, "line": line, "opacity": 1, "label": text}

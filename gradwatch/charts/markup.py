@@ -69,18 +69,18 @@ STYLE = """
 """
 
 
-def title(name: str, run: Outline) -> str:
-    steps, unit = run.steps, run.step_unit
+def title(name: str, outline: Outline) -> str:
+    steps, unit = outline.steps, outline.step_unit
     facts = [f"{unit}s {steps[0]:,} to {steps[-1]:,}" if steps else "no steps"]
-    facts += [counted(len(run.variables), "variable")] if run.variables else []
-    if run.phases and run.phases[-1].optimizer:
-        facts.append(run.phases[-1].optimizer.name)
-    facts += [counted(len(run.restarts), "restart")] if run.restarts else []
-    facts += [] if run.ours else ["another tool's log"]
+    facts += [counted(len(outline.variables), "variable")] if outline.variables else []
+    if outline.phases and outline.phases[-1].optimizer:
+        facts.append(outline.phases[-1].optimizer.name)
+    facts += [counted(len(outline.restarts), "restart")] if outline.restarts else []
+    facts += [] if outline.ours else ["another tool's log"]
     return _div("run", _div("title", escape(name)) + _div("quiet", escape(" · ".join(facts))))
 
 
-def verdict(findings: Sequence[Finding], run: Outline) -> str:
+def verdict(findings: Sequence[Finding], outline: Outline) -> str:
     """The answer in one line. It claims no more than the run's data can show."""
     counts = Counter(finding.severity for finding in findings)
     nouns = {"error": "error", "warning": "warning", "info": "note"}
@@ -90,12 +90,12 @@ def verdict(findings: Sequence[Finding], run: Outline) -> str:
         place = f" in {worst.variables[0]}" if worst.variables and worst.stat else ""
         level, answer = (
             str(worst.severity),
-            KIND_NAMES[worst.kind] + place + _when(worst, ", ", run.steps.start),
+            KIND_NAMES[worst.kind] + place + _when(worst, ", ", outline.steps.start),
         )
         remark = f"{tally}."
-    elif run.steps and (run.variables or run.global_norm_tags):
+    elif outline.steps and (outline.variables or outline.global_norm_tags):
         level, answer = "ok", "No problems found"
-        scope = "Every gradient" if run.ours else "What this log holds of the gradients"
+        scope = "Every gradient" if outline.ours else "What this log holds of the gradients"
         remark = f"{scope} was checked." + f" {tally}." * bool(tally)
     else:
         level, answer, remark = "info", "No gradients to check", f"{tally}." * bool(tally)

@@ -7,9 +7,8 @@ import plotly.graph_objects as go
 from gradwatch.charts import chain, close_up, comparison, depth, grid, style
 from gradwatch.charts.history import History
 from gradwatch.charts.scope import Scope
-from gradwatch.runs import Run
+from gradwatch.runs import Run, overview
 from gradwatch.runs.matching import matching
-from gradwatch.runs.overview import outline
 
 
 def global_norm(run: Run, *, steps: range | None = None) -> go.Figure:
@@ -72,7 +71,7 @@ def distribution(
 def rule_matrix(run: Run, regex: str = ".*") -> go.Figure:
     """What each rule of the newest chain did to each variable."""
     names = _scope(run, regex, None, None, None).variables
-    phases = outline(run).phases
+    phases = overview.outline(run).phases
     return chain.rule_matrix(chain.rules_at(run, phases[-1]) if phases else run.rules(), names)
 
 
@@ -91,17 +90,17 @@ def compare(
         raise ValueError("There is no run to compare. gradwatch.find_runs gives a list of them.")
     if variable is None:
         return comparison.column_across(named, "global_norm", steps)
-    if not any(variable in outline(run).names for run in named.values()):
+    if not any(variable in overview.outline(run).names for run in named.values()):
         raise ValueError(f"None of these runs has a variable named {variable!r}.")
     return comparison.variable_across(named, variable, stat, steps)
 
 
 def _scope(run: Run, regex: str, stat: str | None, at: str | None, steps: range | None) -> Scope:
-    shape = outline(_checked(run))
-    names = matching(regex, shape.names)
-    if shape.names and not names:
-        raise ValueError(chain.no_match(regex, shape.names))
-    return Scope(run, tuple(names), stat or next(iter(shape.stats), "norm"), at, steps)
+    outline = overview.outline(_checked(run))
+    names = matching(regex, outline.names)
+    if outline.names and not names:
+        raise ValueError(chain.no_match(regex, outline.names))
+    return Scope(run, tuple(names), stat or next(iter(outline.stats), "norm"), at, steps)
 
 
 def _checked(run: object) -> Run:

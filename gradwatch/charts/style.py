@@ -28,6 +28,8 @@ _AXIS = {
     "zeroline": False,
     "ticks": "",
     "ticklabelstandoff": 4,
+    # Otherwise Plotly measures every label, to hide those that stick out.
+    "ticklabeloverflow": "allow",
     "automargin": True,
     "exponentformat": "e",
     "title": {"standoff": 6, "font": {"size": 12}},

@@ -65,14 +65,14 @@ def check(
 
 def _check(run: "Run") -> _Checked:
     from gradwatch.checks import diagnose
-    from gradwatch.runs.overview import outline, scalar_tags
+    from gradwatch.runs import overview
 
     try:
-        findings, summary = diagnose(run), outline(run)
+        findings, outline = diagnose(run), overview.outline(run)
     except (OSError, ValueError) as error:
         return _Checked(run.name, run.path, [], error=str(error))
-    is_empty = not (summary.phases or scalar_tags(run))
-    return _Checked(run.name, run.path, findings, summary.notices, is_empty=is_empty)
+    is_empty = not (outline.phases or overview.scalar_tags(run))
+    return _Checked(run.name, run.path, findings, outline.notices, is_empty=is_empty)
 
 
 def _exit_code(results: list[_Checked], level: Level, path: str) -> int:

@@ -17,8 +17,7 @@ from gradwatch.charts.tables import damage_table
 from gradwatch.charts.text import escape
 from gradwatch.checks import Finding, diagnose
 from gradwatch.checks.incidents import Incident, incidents
-from gradwatch.runs import Run
-from gradwatch.runs.overview import outline
+from gradwatch.runs import Run, overview
 
 _STYLE = """
 :root { color-scheme: light dark; }
@@ -48,7 +47,7 @@ def report_page(runs: Sequence[Run]) -> str:
     findings = [diagnose(run) for run in runs]
     contents = "".join(
         f'<a href="#run-{index}"><strong>{escape(run.name)}</strong>'
-        f"{markup.verdict(found, outline(run))}</a>"
+        f"{markup.verdict(found, overview.outline(run))}</a>"
         for index, (run, found) in enumerate(zip(runs, findings, strict=True))
     )
     sections = "".join(
@@ -73,25 +72,25 @@ def report_page(runs: Sequence[Run]) -> str:
 
 
 def _section(run: Run, findings: Sequence[Finding]) -> Iterator[str]:
-    shape = outline(run)
-    yield markup.title(run.name, shape)
-    yield markup.verdict(findings, shape)
-    yield from map(markup.note, shape.notices)
+    outline = overview.outline(run)
+    yield markup.title(run.name, outline)
+    yield markup.verdict(findings, outline)
+    yield from map(markup.note, outline.notices)
     traced = incidents(run) if any(f.kind == "non_finite" for f in findings) else []
     for finding in findings:
         yield markup.finding(finding)
         yield from _evidence(run, finding, traced)
     yield from map(_chart, History(run).charts().values())
-    if shape.variables:
-        scope = Scope(run, shape.names, shape.stats[0])
+    if outline.variables:
+        scope = Scope(run, outline.names, outline.stats[0])
         yield _chart(grid.heatmap(scope))
         if not scope.is_empty:
             yield _chart(depth.depth_profile(scope, scope.at_step()))
-    for phase in chain.distinct_phases(shape):
+    for phase in chain.distinct_phases(outline):
         if phase.chain:
             yield markup.heading(Heading(f"The chain from step {phase.first_step:,}", ""))
             yield markup.chain(phase)
-            yield _chart(chain.rule_matrix(chain.rules_at(run, phase), shape.names))
+            yield _chart(chain.rule_matrix(chain.rules_at(run, phase), outline.names))
     if run.damage:
         yield markup.heading(Heading("Damage", "These bytes could not be read."))
         yield markup.table(damage_table(run).set_index("file"))
@@ -99,8 +98,8 @@ def _section(run: Run, findings: Sequence[Finding]) -> Iterator[str]:
 
 def _evidence(run: Run, finding: Finding, traced: Sequence[Incident]) -> Iterator[str]:
     """What the charts of the whole run do not show already."""
-    shape = outline(run)
-    found = evidence_for(finding, shape)
+    outline = overview.outline(run)
+    found = evidence_for(finding, outline)
     began = finding.step, finding.attempt
     incident = next((i for i in traced if (i.first_step, i.attempt) == began), None)
     if found.scalar:
@@ -109,7 +108,7 @@ def _evidence(run: Run, finding: Finding, traced: Sequence[Incident]) -> Iterato
         yield markup.tiles(failures.facts(run, incident))
         yield _chart(failures.along_chain(run, incident))
     elif found.page == "variables":
-        stat = found.stat or shape.stats[0]
+        stat = found.stat or outline.stats[0]
         scope = Scope(run, found.variables, stat, found.at, found.steps, found.attempt)
         yield _chart(close_up.variable_lines(scope))
 
