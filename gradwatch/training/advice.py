@@ -29,8 +29,8 @@ class Advice:
         model = names.model
         if model is None or not getattr(model, "built", True) or not weights_of(model):
             return
-        every = Names(model).of(weights_of(model))
-        trainable = Names(model).of(model.trainable_variables)
+        unfixed = Names(model)  # asking `names` itself would fix them
+        every, trainable = unfixed.of(weights_of(model)), unfixed.of(model.trainable_variables)
         for processor, stage in zip(chain, make_plan(chain, every), strict=True):
             for rule in stage.rules:
                 self._complain(processor, stage, rule, trainable)

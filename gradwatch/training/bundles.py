@@ -5,18 +5,19 @@ shape and none for each variable, which is what keeps tracing and kernel launche
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
 from gradwatch.events.block import HISTOGRAM_SAMPLE
+from gradwatch.training import internals
 
 # Stacking copies, so tensors are stacked only up to what a cache holds.
 _MOST_ELEMENTS = 1 << 20
 # About as many zeros as can be added up in the time that it takes to launch a few more ops.
-_MOST_PADDING = 1 << 14
+_MOST_PADDING = 1 << 10
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class _Stack:
 class Bundles:
     def __init__(self, tensors: Sequence[tf.Tensor], *, padded: bool = False) -> None:
         """If `padded`, small tensors of different shapes share a matrix, filled up with zeros."""
+        padded = padded and not internals.in_xla()  # which pads slowly, and launches cheaply
         # The stacks of each matrix, the widest first.
         self._matrices: list[list[_Stack]] = []
         for stack in sorted(_stacks(tensors), key=lambda s: (s.dtype.name, -(s.size or 0))):
@@ -52,10 +54,10 @@ class Bundles:
             for stacks in self._matrices
         ]
 
-    def blanks(self) -> list[tf.Tensor]:
-        """In place of `stack`'s matrices, as many rows of nothing."""
+    def specs(self) -> list[tf.TensorSpec]:
+        """Those of `stack`'s matrices."""
         return [
-            tf.zeros([sum(len(stack.members) for stack in stacks), 0], stacks[0].dtype)
+            tf.TensorSpec([sum(len(s.members) for s in stacks), stacks[0].size], stacks[0].dtype)
             for stacks in self._matrices
         ]
 
@@ -95,6 +97,11 @@ def _fits(stack: _Stack, widest: _Stack) -> bool:
         return False
     padding = (widest.size - stack.size) * len(stack.members)
     return widest.size <= HISTOGRAM_SAMPLE and padding <= _MOST_PADDING
+
+
+def along_rows(reduce: Callable[..., tf.Tensor], matrix: tf.Tensor) -> tf.Tensor:
+    """A lone row is reduced as a whole tensor, which threads share where they do not a row."""
+    return tf.reshape(reduce(matrix), [1]) if matrix.shape.as_list()[0] == 1 else reduce(matrix, 1)
 
 
 def join(parts: Sequence[tf.Tensor]) -> tf.Tensor:

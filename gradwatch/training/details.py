@@ -2,15 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from gradwatch.events.block import HISTOGRAM_BINS, HISTOGRAM_SAMPLE
-from gradwatch.training import tensors
-from gradwatch.training.bundles import Bundles, fill_in, join
+from gradwatch.training import internals, tensors
+from gradwatch.training.bundles import Bundles, along_rows, fill_in, join
 from gradwatch.training.flow import Flow
 from gradwatch.training.names import backing
 
@@ -20,6 +21,8 @@ GRADIENT_WIDTH = len(GRADIENT_COLUMNS) + HISTOGRAM_BINS
 
 # A sparse gradient up to this size is simply made dense on a detail step.
 _LARGE_TABLE = 1 << 16
+_LONG_ROW = 1 << 16
+_FOLDS = 32
 # Among a histogram's columns, which start with the top exponent.
 _ZERO_BIN = 1
 _FLOAT64_BIAS = 1023
@@ -47,27 +50,29 @@ def gradient_details(flow: Flow) -> tf.Tensor:
     flow = flow.unscaled()
     elements = [detail_elements(flow, name) for name in names]
     bundles = Bundles(elements, padded=True)
-    magnitudes = [tf.abs(tensors.measurable(matrix)) for matrix in bundles.stack(elements)]
+    matrices = [tensors.measurable(matrix) for matrix in bundles.stack(elements)]
 
-    def by_variable(results: Sequence[tf.Tensor]) -> tf.Tensor:
-        return bundles.collect([tf.cast(result, tf.float64) for result in results])
+    def each(stat: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+        return bundles.collect([tf.cast(stat(matrix), tf.float64) for matrix in matrices])
 
     def careful() -> list[tf.Tensor]:
         return [
-            by_variable([tf.reduce_sum(tf.cast(m, tf.float64), 1) for m in magnitudes]),
-            by_variable([_count(tf.math.is_nan(m)) for m in magnitudes]),
-            by_variable([_count(tf.math.is_inf(m)) for m in magnitudes]),
+            each(lambda matrix: abs_sums(tf.cast(matrix, tf.float64))),
+            each(lambda matrix: _count(tf.math.is_nan, matrix)),
+            each(lambda matrix: _count(tf.math.is_inf, matrix)),
         ]
 
     # A finite sum proves that there is nothing to count, which spares most steps three passes.
-    sums = by_variable([tf.reduce_sum(m, 1) for m in magnitudes])
+    sums = each(abs_sums)
     zeros = tf.zeros_like(sums)
     sums, nans, infs = tensors.branch(
-        tf.reduce_all(tf.math.is_finite(sums)), lambda: [sums, zeros, zeros], careful
+        ~tf.reduce_all(tf.math.is_finite(sums)), careful, lambda: [sums, zeros, zeros]
     )
-    largest = by_variable([tf.reduce_max(m, 1) for m in magnitudes])
-    nonzero = by_variable([_count(tf.not_equal(m, 0)) for m in magnitudes])
-    by_width = itertools.groupby(map(sample, magnitudes), lambda rows: rows.shape.as_list()[1])
+    # Magnitudes that two stats shared would be stored, and take as much memory as the gradients.
+    ends = [each(partial(along_rows, reduce)) for reduce in (tf.reduce_min, tf.reduce_max)]
+    largest = tf.reduce_max(tf.abs(tf.stack(ends)), 0)
+    nonzero = each(partial(_count, lambda values: tf.not_equal(values, 0)))
+    by_width = itertools.groupby(map(sample, matrices), lambda rows: rows.shape.as_list()[1])
     histograms = bundles.collect([_histogram(join(list(samples))) for _, samples in by_width])
     if any(bundles.paddings()):
         histograms -= np.outer(bundles.paddings(), np.arange(1 + HISTOGRAM_BINS) == _ZERO_BIN)
@@ -75,9 +80,19 @@ def gradient_details(flow: Flow) -> tf.Tensor:
     return fill_in(rows, flow.places(names), nothing)
 
 
-def _count(mask: tf.Tensor) -> tf.Tensor:
-    wide = (mask.shape.as_list()[1] or 0) > tf.int32.max
-    return tf.reduce_sum(tf.cast(mask, tf.int64 if wide else tf.int32), 1)
+def abs_sums(matrix: tf.Tensor) -> tf.Tensor:
+    return along_rows(tf.reduce_sum, tf.abs(matrix))
+
+
+def _count(test: Callable[[tf.Tensor], tf.Tensor], matrix: tf.Tensor) -> tf.Tensor:
+    """How many elements of each row pass `test`."""
+    rows, size = matrix.shape.as_list()
+    dtype = tf.int64 if (size or 0) > tf.int32.max else tf.int32
+    if internals.in_xla() and (size or 0) > _LONG_ROW:
+        # XLA stores a long mask before it sums it, but fuses a short sum with the test.
+        folded = tf.reshape(matrix, [rows, math.gcd(size, _FOLDS), -1])
+        return tf.reduce_sum(internals.barrier(tf.reduce_sum(tf.cast(test(folded), dtype), 1)), 1)
+    return along_rows(tf.reduce_sum, tf.cast(test(matrix), dtype))
 
 
 def sample(matrix: tf.Tensor) -> tf.Tensor:
@@ -103,10 +118,10 @@ def _spread(size: int) -> Any:
     return np.sort(np.arange(HISTOGRAM_SAMPLE, dtype=np.int64) * stride % size)
 
 
-def _histogram(magnitudes: tf.Tensor) -> tf.Tensor:
+def _histogram(samples: tf.Tensor) -> tf.Tensor:
     """Each row's top exponent and counts, as `gradwatch.events.block.histogram_edges` has them."""
     # The exponent's own bits are exact at a bin's edge, where a logarithm would round.
-    bits = tf.bitwise.right_shift(tf.bitcast(magnitudes, tf.int64), 52)
+    bits = tf.bitwise.right_shift(tf.bitcast(samples, tf.int64), 52)
     exponents = tf.cast(tf.bitwise.bitwise_and(bits, _FLOAT64_NON_FINITE), tf.int32)
     finite = exponents < _FLOAT64_NON_FINITE
     top = tf.reduce_max(tf.where(finite, exponents, 0), 1, keepdims=True)

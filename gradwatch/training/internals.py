@@ -48,16 +48,14 @@ def in_xla() -> bool:
     return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
 
 
-def not_speculated(way: Callable[[], Any]) -> Callable[[], Any]:
-    """XLA runs both ways of a cond if it finds their ops cheap, as it finds a sum of any length."""
+def keeps_order() -> bool:
+    """Whether ops on one variable run in the order written, as in a `tf.function`."""
+    return bool(getattr(tf.compat.v1.get_default_graph(), "_add_control_dependencies", False))
 
-    def behind_barrier() -> Any:
-        results = way()
-        return tf.nest.pack_sequence_as(
-            results, xla.optimization_barrier(*tf.nest.flatten(results))
-        )
 
-    return behind_barrier
+def barrier(tensors: Any) -> Any:
+    """The same tensors. XLA's optimizations do not look through this."""
+    return tf.nest.pack_sequence_as(tensors, xla.optimization_barrier(*tf.nest.flatten(tensors)))
 
 
 def keep_branch_whole(result: tf.Tensor) -> None:

@@ -4,6 +4,7 @@ A step with no check, no accumulation and no loss scaler then has no branch arou
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import tensorflow as tf
@@ -47,6 +48,13 @@ def run_if(
             return tf.identity(condition)
 
     return [tf.cond(condition, lambda: finished(action), lambda: finished(otherwise))]
+
+
+def after_all(results: list[Any]) -> AbstractContextManager[Any]:
+    """Ops made inside wait for `results`, by way of one op: an edge for each pair is quadratic."""
+    waited = operations(results)
+    scope: AbstractContextManager[Any] = tf.control_dependencies(waited and [tf.group(waited)])
+    return scope
 
 
 def operations(results: list[Any]) -> list[Any]:

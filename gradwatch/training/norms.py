@@ -3,10 +3,11 @@
 A norm is NaN or Inf exactly when an element is, so the norms double as the check for those.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
+from gradwatch.training import internals
 from gradwatch.training.bundles import Bundles, arrange, join
 from gradwatch.training.tensors import branch, measurable
 
@@ -34,9 +35,19 @@ def norms(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 def _fast_norms(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """One pass over each float32 tensor, and a second only if a sum left float32's range."""
+    if internals.in_xla():
+        # The cast is fused into the sum, so float64 takes no more passes.
+        return tf.sqrt(_sums_of_squares([tf.cast(tensor, tf.float64) for tensor in tensors]))
+    squares = _sums_of_squares(tensors)
+    floors = [_SAFE_MEAN_SQUARE * (tensor.shape.num_elements() or 1e9) for tensor in tensors]
+    in_range = tf.reduce_all(tf.math.is_finite(squares) & (squares > floors))
+    return branch(in_range, lambda: tf.sqrt(squares), lambda: careful_norms(tensors))
+
+
+def _sums_of_squares(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     halves = tf.raw_ops.Pack(values=[tf.nn.l2_loss(tensor) for tensor in tensors])
-    sizes = [tensor.shape.num_elements() or 1e9 for tensor in tensors]
-    return _if_in_range(2 * tf.cast(halves, tf.float64), sizes, lambda: careful_norms(tensors))
+    return 2 * tf.cast(halves, tf.float64)
 
 
 def matrix_norms(matrices: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -47,15 +58,6 @@ def matrix_norms(matrices: Sequence[tf.Tensor]) -> tf.Tensor:
     return join(
         [next(singles) if a else row_norms(m) for m, a in zip(matrices, is_lone, strict=True)]
     )
-
-
-def _if_in_range(
-    squares: tf.Tensor, sizes: Sequence[float], otherwise: Callable[[], tf.Tensor]
-) -> tf.Tensor:
-    """The roots of sums that were taken in float32, unless one of them left its range."""
-    floors = [_SAFE_MEAN_SQUARE * size for size in sizes]
-    in_range = tf.reduce_all(tf.math.is_finite(squares) & (squares > floors))
-    return branch(~in_range, otherwise, lambda: tf.sqrt(squares))
 
 
 def careful_norms(tensors: Sequence[tf.Tensor]) -> tf.Tensor:

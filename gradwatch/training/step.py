@@ -8,17 +8,28 @@ import tensorflow as tf
 
 from gradwatch.chain.wrappers import AfterUpdate
 from gradwatch.events.block import Outcome
+from gradwatch.training import internals, tensors
 from gradwatch.training.accumulation import Accumulator
 from gradwatch.training.flow import Flow
 from gradwatch.training.front import Call
 from gradwatch.training.guard import Guard, Verdict
 from gradwatch.training.layout import Layout
-from gradwatch.training.logic import Condition, both, choose, either, negate, operations, run_if
+from gradwatch.training.logic import (
+    Condition,
+    after_all,
+    both,
+    choose,
+    either,
+    negate,
+    operations,
+    run_if,
+)
 from gradwatch.training.passage import Passage, Runner
 from gradwatch.training.replicas import Replicas
 from gradwatch.training.state import State
 from gradwatch.training.tape import Facts, Tape
 from gradwatch.training.update import Update
+from gradwatch.training.weights import is_modest
 
 
 @dataclass(frozen=True)
@@ -59,7 +70,7 @@ class Step:
             return self._run()
 
     def _run(self) -> Any:
-        """Control dependencies give the order in graph mode. Elsewhere it is kept for us."""
+        """The control dependencies are for graph mode, where nothing else gives an order."""
         front = self.layout.front
         watched, detail_every, offset = tf.unstack(self.state.settings.read_value())
         watched = tf.cast(watched, tf.bool) if self.tape else False
@@ -70,11 +81,12 @@ class Step:
         passage, verdict = decision.passage, decision.verdict
 
         first = [before, rate, scale, *passage.effects, *verdict.effects]
+        gate = None
         if self.tape:
-            kept, record = self.tape.before_update(passage, call, call + offset, detail_every)
-            first += kept
-        update = Update(self.layout, self.call, passage, decision.overflow, self.replicas)
-        with tf.control_dependencies(operations(first)):
+            snapshot, record = self.tape.before_update(passage, call, call + offset, detail_every)
+            first, gate = first + snapshot.awaited, snapshot.gate
+        update = Update(self.layout, self.call, passage, decision.overflow, self.replicas, gate)
+        with after_all([] if self._may_overlap(passage.flows[0]) else first):
             ran, result, done = self._update(update, decision, watched)
 
         with tf.control_dependencies(done):
@@ -96,6 +108,14 @@ class Step:
             with tf.control_dependencies(done):
                 done = operations([self.state.calls.assign(call + 1, read_value=False)])
         return front.finish(self.call, result, both(taken, negate(decision.due)), done)
+
+    def _may_overlap(self, raw: Flow) -> bool:
+        """Whether the optimizer may start on each gradient as it comes, as it does unwatched.
+
+        Only its writes then wait, so its results pile up. And TensorFlow optimizes its ops together
+        with those of any stage, even of its own clip, which changes how they round.
+        """
+        return internals.keeps_order() and not self.layout.chain and is_modest(raw)
 
     def _decide(self, loss_scale: tf.Tensor | None, watched: Condition) -> _Decision:
         raw = self._measure(loss_scale)
@@ -134,6 +154,8 @@ class Step:
 
     def _measure(self, loss_scale: tf.Tensor | None) -> Flow:
         gradients = self.replicas.summed if self.replicas else [g for g, _ in self.call.pairs]
+        if self.layout.only_observes and not self.replicas:
+            gradients = [tensors.twin(gradient) for gradient in gradients]
         flow = Flow.measure(
             self.variables, dict(zip(self.variables, gradients, strict=True)), loss_scale
         )

@@ -17,7 +17,7 @@ from gradwatch.training.pace import DetailPace, Periodic, extra_details
 from gradwatch.training.passage import Passage
 from gradwatch.training.ring import Memory, Ring
 from gradwatch.training.summaries import SUMMARY_WIDTH, summary_rows
-from gradwatch.training.weights import WEIGHT_COLUMNS, WeightProbe
+from gradwatch.training.weights import WEIGHT_COLUMNS, Snapshot, Spares, WeightProbe
 
 _RING_BYTES = 8 << 20
 _CAPACITY_RANGE = (64, 4096)
@@ -71,6 +71,7 @@ class Tape:
         self._steps = Ring(memory, step_width, capacity)
         self._details = Ring(memory, detail_width, min(capacity, details))
         self._pace = DetailPace(memory)
+        self._spares = Spares(memory)
         self._summaries: dict[int, tuple[list[str], Periodic, Ring]] = {}
         for index, stage in enumerate(layout.chain):
             hits = set(layout.plan[index].hits) if isinstance(stage, p.SummaryGradient) else set()
@@ -102,22 +103,22 @@ class Tape:
 
     def before_update(
         self, passage: Passage, call: tf.Tensor, step: tf.Tensor, detail_every: tf.Tensor
-    ) -> tuple[list[Any], Callable[[Facts], list[Any]]]:
-        """Returns the ops that must precede the update, and the function that must follow it."""
+    ) -> tuple[Snapshot, Callable[[Facts], list[Any]]]:
+        """Returns what must precede the update, and the function that must follow it."""
         norms = tf.concat([flow.norms for flow in passage.flows], 0)
         failed = ~tf.reduce_all(tf.math.is_finite(norms))
         is_detail, paced = self._pace.decide(step // detail_every, passage.reached[-1], failed)
-        probe = WeightProbe(passage.flows[0])
+        probe = WeightProbe(passage.flows[0], self._spares)
         stamp = tf.cast(call, tf.float64)[None]
         taps = [passage.flows[position] for position in self.layout.tap_positions]
 
-        kept = probe.before(is_detail)
+        snapshot = probe.before(is_detail)
         summarised = self._summarise(passage, stamp, step)
 
         def measure() -> tf.Tensor:
             by_norms = {id(flow.norms): flow for flow in taps}  # an unchanged tap is measured once
             details = {key: gradient_details(flow) for key, flow in by_norms.items()}
-            parts = [probe.after(kept), *(details[id(flow.norms)] for flow in taps)]
+            parts = [probe.after(snapshot), *(details[id(flow.norms)] for flow in taps)]
             return tf.concat([stamp, *(tf.reshape(part, [-1]) for part in parts)], 0)
 
         def after_update(facts: Facts) -> list[Any]:
@@ -125,7 +126,7 @@ class Tape:
             pushed = self._details.push_if(is_detail, measure)
             return pushed + self._steps.push(tf.concat([start, norms], 0)) + summarised + paced
 
-        return kept, after_update
+        return snapshot, after_update
 
     def _summarise(self, passage: Passage, stamp: tf.Tensor, step: tf.Tensor) -> list[Any]:
         def one(index: int, names: list[str], periodic: Periodic, ring: Ring) -> list[Any]:

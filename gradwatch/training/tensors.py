@@ -24,6 +24,19 @@ def as_gradient(value: Any, variable: tf.Variable) -> Gradient:
     return tf.broadcast_to(tensor, variable.shape)
 
 
+def twin(value: Any, depth: int = 4) -> Any:
+    """An equal tensor to measure, if measuring `value` itself would change how training rounds.
+
+    TensorFlow reorders a product that only one other product reads, as SGD's rate does the gradient
+    of a batch normalization's scale. A second reader would stop that.
+    """
+    reordered = internals.keeps_order() and not internals.in_xla()
+    if not (reordered and depth and tf.is_symbolic_tensor(value) and value.op.type == "Mul"):
+        return value
+    # With the very same inputs, the two products would be merged again.
+    return tf.multiply(*tf.identity_n([twin(factor, depth - 1) for factor in value.op.inputs]))
+
+
 def elements(gradient: Gradient) -> tf.Tensor:
     """All that may be non-zero, each element once."""
     return merge_rows(gradient).values if isinstance(gradient, tf.IndexedSlices) else gradient
@@ -79,12 +92,13 @@ def measurable(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def branch(condition: tf.Tensor, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """`tf.cond` for measuring, with results of any structure left as they are."""
+    """`tf.cond` for measuring. Under XLA, the costly way must be `if_true`."""
     if tf.executing_eagerly():
         return if_true() if condition else if_false()
     if internals.in_xla():
+        # XLA runs both ways if it finds their ops cheap, as it finds a sum of any length.
         return tf.compat.v1.cond(
-            condition, internals.not_speculated(if_true), if_false, strict=True
+            condition, lambda: internals.barrier(if_true()), if_false, strict=True
         )
     results = tf.compat.v1.cond(condition, if_true, if_false, strict=True)
     internals.keep_branch_whole(tf.nest.flatten(results)[0])

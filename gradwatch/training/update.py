@@ -26,6 +26,8 @@ class Update:
     passage: Passage
     overflow: Condition
     replicas: Replicas | None
+    # As in `weights.Snapshot`.
+    gate: tf.Tensor | None
 
     def prepare(self) -> Callable[[], Any]:
         """The call of the optimizer. Its all-reduce refuses tensors from both sides of a branch."""
@@ -37,6 +39,8 @@ class Update:
         else:
             pairs, adjustments = self._processed()
             gradients, variables = [g for g, _ in pairs], [v for _, v in pairs]
+        if self.gate is not None:
+            gradients = [self._gated(g, v) for g, v in zip(gradients, variables, strict=True)]
 
         def on_replica(gradients: list[Any]) -> Any:
             return front.apply(self.call, list(zip(gradients, variables, strict=True)), adjustments)
@@ -49,6 +53,11 @@ class Update:
             return None
 
         return apply
+
+    def _gated(self, gradient: Any, variable: Any) -> Any:
+        if gradient is None:
+            return None
+        return tensors.multiply(tensors.as_gradient(gradient, backing(variable)), self.gate)
 
     def _processed(self) -> tuple[Pairs, Adjustments]:
         raw, final = self.passage.flows[0], self.passage.flows[self.layout.handover]

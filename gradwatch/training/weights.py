@@ -1,58 +1,80 @@
 """What a detail step measures of the weights: their size, and how far the update moves them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import tensorflow as tf
 
 from gradwatch.events.block import ABSENT
 from gradwatch.training import internals
 from gradwatch.training.bundles import Bundles, fill_in, join
-from gradwatch.training.details import is_large_table
+from gradwatch.training.details import abs_sums, is_large_table
 from gradwatch.training.flow import Flow
 from gradwatch.training.names import first_copy
 from gradwatch.training.norms import matrix_norms, row_norms
+from gradwatch.training.ring import Memory
 from gradwatch.training.tensors import branch, measurable
 
 WEIGHT_COLUMNS = ("norm", "abs_sum", "update_norm")
 
 _CHUNK_ELEMENTS = 1 << 18
+# Up to so many weights, copying them costs less than a branch.
 _FEW_ELEMENTS = 1 << 16
+_MODEST_ELEMENTS = 1 << 24
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The weights from before an update."""
+
+    # What the update must wait for.
+    awaited: list[Any]
+    # On a detail step, after the update: the old weights as matrices, and the tables' rows.
+    read: Callable[[], tuple[list[tf.Tensor], list[tf.Tensor]]]
+    # 1, once the copy is made. XLA orders ops by their data, so this multiplies the gradients.
+    gate: tf.Tensor | None = None
+
+
+class Spares:
+    """Variables that hold a snapshot. All traces of a step share them."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._memory = memory
+        self._made: dict[tuple[tf.TensorSpec, ...], list[tf.Variable]] = {}
+
+    @property
+    def usable(self) -> bool:
+        return self._memory.graph is None and not tf.distribute.has_strategy()
+
+    def like(self, specs: Sequence[tf.TensorSpec]) -> list[tf.Variable]:
+        if (key := tuple(specs)) not in self._made:
+            self._made[key] = [self._memory.variable(s.shape.as_list(), s.dtype) for s in specs]
+        return self._made[key]
 
 
 class WeightProbe:
     """Measures across one update. A large table is never copied, so it has no update norm."""
 
-    def __init__(self, raw: Flow) -> None:
-        self._raw = raw
+    def __init__(self, raw: Flow, spares: Spares) -> None:
+        self._raw, self._spares = raw, spares
         self._tables = [name for name in raw.present if is_large_table(raw, name)]
         self._names = [name for name in raw.present if not is_large_table(raw, name)]
         self._weights = [first_copy(raw.variables[name]) for name in self._names]
         self._bundles = Bundles(self._weights, padded=True)
-        # A branch costs more than copying few weights. Under XLA it costs more than copying any
-        # number, since both of its ways must fill equal buffers.
-        few = sum(raw.size(name) for name in raw.present) <= _FEW_ELEMENTS
-        self._always_copies = few or internals.in_xla()
 
-    def before(self, wanted: tf.Tensor) -> list[tf.Tensor]:
-        """What `after` needs from before the update. Holding a weight makes the update copy it."""
-        if self._always_copies:
-            return self._read()
+    def before(self, wanted: tf.Tensor) -> Snapshot:
+        few = _copied_elements(self._raw) <= _FEW_ELEMENTS
+        if not internals.in_xla():
+            return self._on_every_step() if few and not self._tables else self._in_branch(wanted)
+        # Both ways of a branch must fill equal buffers there, which costs as much as copying.
+        if not few and is_modest(self._raw) and self._spares.usable:
+            return self._in_spares(wanted)
+        return self._on_every_step()
 
-        def keep() -> list[tf.Tensor]:
-            return [*self._bundles.stack(self._read()), *self._table_rows()]
-
-        def skip() -> list[tf.Tensor]:
-            return [*self._bundles.blanks(), *(tf.zeros([1, 3], tf.float64) for _ in self._tables)]
-
-        return list(branch(wanted, keep, skip))
-
-    def after(self, kept: list[tf.Tensor]) -> tf.Tensor:
+    def after(self, snapshot: Snapshot) -> tf.Tensor:
         """float64 [variables, WEIGHT_COLUMNS]."""
-        if self._always_copies:
-            # To read a table before the update, XLA would copy it on every step.
-            old, rows = self._bundles.stack(kept), self._table_rows()
-        else:
-            old, rows = kept[: len(kept) - len(self._tables)], kept[len(kept) - len(self._tables) :]
+        old, rows = snapshot.read()
         if old:
             new = self._bundles.stack(self._read())
             moves = [after - before for after, before in zip(new, old, strict=True)]
@@ -63,12 +85,50 @@ class WeightProbe:
         )
         return fill_in(join(rows), self._raw.places(self._tables + self._names), unmeasured)
 
+    def _on_every_step(self) -> Snapshot:
+        """Holding a weight makes the update copy it. So tables are read only after the update."""
+        held = self._read()
+        return Snapshot(held, lambda: (self._bundles.stack(held), self._table_rows()))
+
+    def _in_branch(self, wanted: tf.Tensor) -> Snapshot:
+        def keep() -> list[list[tf.Tensor]]:
+            return [self._bundles.stack(self._read()), self._table_rows()]
+
+        def skip() -> list[list[tf.Tensor]]:
+            blanks = [tf.zeros([spec.shape[0], 0], spec.dtype) for spec in self._bundles.specs()]
+            return [blanks, [tf.zeros([1, len(WEIGHT_COLUMNS)], tf.float64) for _ in self._tables]]
+
+        old, rows = branch(wanted, keep, skip)
+        return Snapshot([*old, *rows], lambda: (old, rows))
+
+    def _in_spares(self, wanted: tf.Tensor) -> Snapshot:
+        """In a loop of one turn or none, since XLA writes in place there and not in a branch."""
+        spares = self._spares.like(self._bundles.specs())
+
+        def copy(turns: tf.Tensor) -> list[tf.Tensor]:
+            for spare, matrix in zip(spares, self._bundles.stack(self._read()), strict=True):
+                spare.assign(matrix, read_value=False)
+            return [turns - 1]
+
+        (left,) = tf.while_loop(lambda turns: turns > 0, copy, [tf.cast(wanted, tf.int32)])
+        gate = tf.cast(left + 1, tf.float32)
+        return Snapshot([], lambda: ([s.read_value() for s in spares], self._table_rows()), gate)
+
     def _read(self) -> list[tf.Tensor]:
         return [_value(weight) for weight in self._weights]
 
     def _table_rows(self) -> list[tf.Tensor]:
         tables = [first_copy(self._raw.variables[name]) for name in self._tables]
         return [tf.concat([_table_stats(table), [ABSENT]], 0)[None] for table in tables]
+
+
+def is_modest(raw: Flow) -> bool:
+    """Whether the memory for one more copy of the weights is a fair price for a faster step."""
+    return _copied_elements(raw) <= _MODEST_ELEMENTS
+
+
+def _copied_elements(raw: Flow) -> int:
+    return sum(raw.size(name) for name in raw.present if not is_large_table(raw, name))
 
 
 def _value(weight: tf.Variable) -> tf.Tensor:
@@ -80,7 +140,7 @@ def _value(weight: tf.Variable) -> tf.Tensor:
 
 def _abs_sums(matrices: Sequence[tf.Tensor]) -> tf.Tensor:
     """Weights whose sum overflows float32 have an infinite mean here, but a true norm."""
-    return join([tf.cast(tf.reduce_sum(tf.abs(measurable(m)), 1), tf.float64) for m in matrices])
+    return join([tf.cast(abs_sums(measurable(matrix)), tf.float64) for matrix in matrices])
 
 
 def _table_stats(table: tf.Variable) -> tf.Tensor:

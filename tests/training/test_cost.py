@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 import gradwatch as gw
-from gradwatch.training import drain
-from gradwatch.training.norms import norms
+from gradwatch.training import drain, weights
+from gradwatch.training.tensors import branch
 from tests.training import models as m
 from tests.training.counting import counted_copies, op_types, ops_in
 
@@ -46,12 +46,12 @@ def test_fit_copies_nothing_to_the_host_between_drains(tmp_path):
     assert copies["gradwatch"] > seen[0]
 
 
-def traced(folder, count, processors):
-    variables = [tf.Variable(tf.ones([80, 80]), name=f"v{i}/bias") for i in range(count)]
+def traced(folder, count, processors, width=80):
+    variables = [tf.Variable(tf.ones([width, width]), name=f"v{i}/bias") for i in range(count)]
     optimizer = gw.apply_grad_processors(keras.optimizers.SGD(), processors)
     with gw.watch(folder, optimizer):
         update = tf.function(lambda gradients: optimizer.apply(gradients, variables))
-        return update.get_concrete_function([tf.TensorSpec([80, 80])] * count)
+        return update.get_concrete_function([tf.TensorSpec([width, width])] * count)
 
 
 def test_the_step_calls_no_python_and_writes_no_summary(tmp_path):
@@ -62,10 +62,26 @@ def test_the_step_calls_no_python_and_writes_no_summary(tmp_path):
     ]
 
 
-def test_xla_keeps_the_careful_norm_in_a_branch():
-    measure = tf.function(lambda gradient: norms([gradient]), jit_compile=True)
-    program = measure.experimental_get_compiler_ir(tf.ones([100, 100]))("optimized_hlo")
+def test_xla_keeps_a_costly_way_in_its_branch():
+    def measure(wanted, gradient):
+        return branch(wanted, lambda: tf.reduce_sum(gradient), lambda: tf.constant(0.0))
+
+    compiled = tf.function(measure, jit_compile=True).experimental_get_compiler_ir
+    program = compiled(tf.constant(False), tf.ones([100, 100]))("optimized_hlo")
     assert " conditional(" in program[program.index("ENTRY") :]
+
+
+@pytest.mark.parametrize("modest", [True, False])
+def test_the_graph_grows_in_step_with_the_variables(tmp_path, monkeypatch, modest):
+    if not modest:
+        monkeypatch.setattr(weights, "_MODEST_ELEMENTS", 0)
+
+    def edges(count):
+        graph = traced(tmp_path / str(count), count, [], width=4).graph
+        return sum(len(op.control_inputs) for op in graph.get_operations())
+
+    few, some, many = map(edges, (10, 20, 30))
+    assert many - some == some - few
 
 
 def test_a_variable_adds_one_op_to_a_usual_step(tmp_path):
