@@ -1,36 +1,28 @@
-"""How fast runs are read, and in how much memory: `python -m bench.reading`.
+"""How fast runs are read, and in how much memory: `python -m bench.reading [PART ...]`.
 
 Each measurement runs in a fresh process, after its imports, on files that the operating system has
 cached. The sides of a ratio take turns, so that a noisy machine slows both.
 """
 
-import argparse
 import multiprocessing
 import re
 import statistics
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorboard_data_server
 
 import gradwatch as gw
+from bench.table import Row, at_most, main, ratios, spread
 from gradwatch.runs import find_runs, inspection, open_run, overview, pooling
 from gradwatch.runs.matching import matching
 from tests import synthetic
 
 CHAIN = [gw.ScaleGradient([(".*/bias", 2)], verbose=False), gw.GlobalNormClip(5)]
-
-
-class Row(NamedTuple):
-    what: str
-    result: str
-    target: str
-    met: bool
 
 
 def write_run(
@@ -130,21 +122,10 @@ def fresh(function: Callable[[Path], Any], folder: Path) -> Any:
         return pool.apply(function, (folder,))
 
 
-def spread(values: Sequence[float], unit: str) -> str:
-    return f"{statistics.median(values):.3g}{unit} ({min(values):.3g} to {max(values):.3g})"
-
-
-def speedup(what: str, pairs: Sequence[tuple[float, float]], target: float) -> Row:
-    ratios = [theirs / ours for ours, theirs in pairs]
-    ours, theirs = (statistics.median(side) for side in zip(*pairs, strict=True))
-    result = f"{spread(ratios, 'x')}: {ours:.2f} s against {theirs:.2f} s"
-    return Row(what, result, f"at least {target:g}x as fast", statistics.median(ratios) >= target)
-
-
-def at_most(what: str, values: Sequence[float], limit: float, unit: str) -> Row:
-    return Row(
-        what, spread(values, unit), f"at most {limit:g}{unit}", statistics.median(values) <= limit
-    )
+def speedup(what: str, ours: Sequence[float], theirs: Sequence[float], target: float) -> Row:
+    gains = ratios(theirs, ours)
+    result = f"{spread(gains, 'x')}: {spread(ours, ' s')} against {spread(theirs, ' s')}"
+    return Row(what, result, f"at least {target:g}x as fast", statistics.median(gains) >= target)
 
 
 def against_rust(root: Path, rounds: int) -> Iterator[Row]:
@@ -157,10 +138,11 @@ def against_rust(root: Path, rounds: int) -> Iterator[Row]:
             (fresh(open_stats, root / "packed"), rust_loader(folder), fresh(open_scalars, folder))
             for _ in range(rounds)
         ]
+        stats, rust, scalars = zip(*times, strict=True)
         what = f"200 variables by 5,000 steps: `stats()`, against its norms from {name}"
-        yield speedup(f"{what} in the Rust loader", [(t[0], t[1]) for t in times], 10)
+        yield speedup(f"{what} in the Rust loader", stats, rust, 10)
         what = f"A million points from {name}: `scalars()`, against the Rust loader"
-        yield speedup(what, [(t[2], t[1]) for t in times], 1)
+        yield speedup(what, scalars, rust, 1)
 
 
 def size(root: Path, rounds: int) -> Iterator[Row]:
@@ -172,13 +154,13 @@ def size(root: Path, rounds: int) -> Iterator[Row]:
     yield at_most("The same: time, against 10,000 steps", [b[0] / a[0] for a, b in pairs], 11, "x")
     yield at_most("The same: memory, against 10,000 steps", [b[1] / a[1] for a, b in pairs], 3, "x")
     runs = {steps: open_run(root / str(steps)) for steps in attempts}
-    ratios = []
+    growth = []
     for _ in range(rounds * 3):
         for attempt in attempts.values():
             attempt.steps(synthetic.steady(100, 1000))
         short, long = (seconds(run.refresh) for run in runs.values())
-        ratios.append(long / short)
-    yield at_most("`refresh()` of 100 new steps: after 100,000, against 10,000", ratios, 2, "x")
+        growth.append(long / short)
+    yield at_most("`refresh()` of 100 new steps: after 100,000, against 10,000", growth, 2, "x")
 
 
 def listing(root: Path, rounds: int) -> Iterator[Row]:
@@ -199,18 +181,5 @@ def viewing(root: Path, rounds: int) -> Iterator[Row]:
             yield at_most(what, [seconds_for[name] for seconds_for in times], 1, " s")
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (against_rust, size, listing, viewing)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    print("| Reading | Median (range) | Target | Met |\n|---|---|---|---|")
-    for name in [options.only] if options.only else parts:
-        with tempfile.TemporaryDirectory() as root:
-            for row in parts[name](Path(root), options.rounds):
-                print(f"| {' | '.join(row[:3])} | {'yes' if row.met else 'NO'} |", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    main(__doc__, {against_rust: 5, size: 5, listing: 5, viewing: 5})

@@ -1,16 +1,14 @@
-"""How soon the dashboard answers, in a real browser: `python -m bench.viewing`.
+"""How soon the dashboard answers, in a real browser: `python -m bench.viewing [PART ...]`.
 
 The clock stops when the page has drawn, not when the server has replied. gradwatch and TensorBoard
 take turns, so that a noisy machine slows both.
 """
 
-import argparse
 import contextlib
 import http.client
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -18,7 +16,8 @@ from pathlib import Path
 
 from playwright.sync_api import Browser, Page, sync_playwright
 
-from bench.reading import Row, at_most, spread, write_run
+from bench.reading import write_run
+from bench.table import Row, at_most, main, ratios, spread
 from gradwatch.cli.server import LOOPBACK, address, choose_port
 from tests.app.browser import WINDOW, launch
 
@@ -87,6 +86,12 @@ def tensorboard(folder: Path, prelude: str = "") -> contextlib.AbstractContextMa
     return serving(arguments, "/data/plugin/scalars/tags", b"global_norm")
 
 
+@contextlib.contextmanager
+def chromium() -> Iterator[Browser]:
+    with sync_playwright() as playwright, launch(playwright) as browser:
+        yield browser
+
+
 def first_chart(
     browser: Browser, server: contextlib.AbstractContextManager[str], chart: str
 ) -> float:
@@ -99,23 +104,24 @@ def first_chart(
             return time.perf_counter() - started
 
 
-def start_up(browser: Browser, root: Path, rounds: int) -> Iterator[Row]:
+def start_up(root: Path, rounds: int) -> Iterator[Row]:
     attempt = write_run(root, 200, 5000)
     for step in range(5000):
         attempt.scalars(step, **{"gradwatch/global_norm": 1 + step % 7})
     rivals = {"beside TensorFlow": "", "with no TensorFlow": _HIDE_TENSORFLOW}
     ours: list[float] = []
     theirs: dict[str, list[float]] = defaultdict(list)
-    for _ in range(rounds):
-        ours.append(first_chart(browser, gradwatch(root), ".scatterlayer .js-line"))
-        for name, prelude in rivals.items():
-            chart = "scalar-card line-chart :is(canvas, svg path)"
-            theirs[name].append(first_chart(browser, tensorboard(root, prelude), chart))
+    chart = "scalar-card line-chart :is(canvas, svg path)"
+    with chromium() as browser:
+        for _ in range(rounds):
+            ours.append(first_chart(browser, gradwatch(root), ".scatterlayer .js-line"))
+            for name, prelude in rivals.items():
+                theirs[name].append(first_chart(browser, tensorboard(root, prelude), chart))
     for name, times in theirs.items():
-        ratios = [mine / other for mine, other in zip(ours, times, strict=True)]
-        result = f"{spread(ratios, 'x')}: {spread(ours, ' s')} against {spread(times, ' s')}"
+        shares = ratios(ours, times)
+        result = f"{spread(shares, 'x')}: {spread(ours, ' s')} against {spread(times, ' s')}"
         what = f"From the command to the first chart, against TensorBoard {name}"
-        yield Row(what, result, "sooner", statistics.median(ratios) < 1)
+        yield Row(what, result, "sooner", statistics.median(shares) < 1)
 
 
 def _actions(page: Page) -> dict[str, Callable[[], None]]:
@@ -145,40 +151,31 @@ def _actions(page: Page) -> dict[str, Callable[[], None]]:
     }
 
 
-def interactions(browser: Browser, root: Path, rounds: int) -> Iterator[Row]:
+def _visit(browser: Browser, root: Path) -> dict[str, float]:
+    times = {}
+    with gradwatch(root) as url, browser.new_context(viewport=WINDOW) as context:
+        page = context.new_page()
+        page.goto(url)
+        page.locator(".gw-verdict").wait_for(timeout=120_000)
+        # As long as it takes to read the verdict. The server reads ahead meanwhile.
+        time.sleep(3)
+        for name, act in _actions(page).items():
+            page.evaluate(_STOPWATCH)
+            act()
+            times[name] = page.evaluate("window.elapsed")
+    return times
+
+
+def interactions(root: Path, rounds: int) -> Iterator[Row]:
     file = write_run(root / "first", 500, 50_000).path
     # For the Compare page, which reads it as a run of its own.
     (root / "second").mkdir()
     (root / "second" / file.name).hardlink_to(file)
-    times: dict[str, list[float]] = defaultdict(list)
-    for _ in range(rounds):
-        with gradwatch(root) as url, browser.new_context(viewport=WINDOW) as context:
-            page = context.new_page()
-            page.goto(url)
-            page.locator(".gw-verdict").wait_for(timeout=120_000)
-            # As long as it takes to read the verdict. The server reads ahead meanwhile.
-            time.sleep(3)
-            for name, act in _actions(page).items():
-                page.evaluate(_STOPWATCH)
-                act()
-                times[name].append(page.evaluate("window.elapsed"))
-    for name, seconds in times.items():
-        yield at_most(f"500 variables by 50,000 steps: {name}", seconds, 1, " s")
-
-
-def main() -> None:
-    parts = {part.__name__: part for part in (start_up, interactions)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    print("| Viewing | Median (range) | Target | Met |\n|---|---|---|---|")
-    with sync_playwright() as playwright, launch(playwright) as browser:
-        for name in [options.only] if options.only else parts:
-            with tempfile.TemporaryDirectory() as root:
-                for row in parts[name](browser, Path(root), options.rounds):
-                    print(f"| {' | '.join(row[:3])} | {'yes' if row.met else 'NO'} |", flush=True)
+    with chromium() as browser:
+        visits = [_visit(browser, root) for _ in range(rounds)]
+    for name in visits[0]:
+        yield at_most(f"500 variables by 50,000 steps: {name}", [v[name] for v in visits], 1, " s")
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, {start_up: 5, interactions: 5})
