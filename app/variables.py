@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import numpy as np
 import streamlit as st
 from widgets import findings, scoping, show, url
 from widgets.scene import Scene
@@ -35,16 +34,11 @@ def draw(scene: Scene) -> None:
     # Only the open tab is drawn, since each chart costs the browser a tenth of a second.
     with url.tabs("tab", _TABS) as tab:
         if tab == "time":
-            _close_up(scope, chosen[: close_up.MAX_LINES] or _largest(scope))
+            _close_up(scope, chosen[: close_up.MAX_LINES] or [scope.largest()])
         elif tab == "depth":
             _depth(scope, scope.at_step(url.integer("step")))
         else:
             _table(scope, scope.at_step(url.integer("step")))
-
-
-def _largest(scope: Scope) -> list[str]:
-    peaks = np.fmax.reduce(scope.pooled.high, axis=1, initial=0)
-    return [scope.variables[peaks.argmax()]]
 
 
 def _close_up(scope: Scope, chosen: list[str]) -> None:

@@ -18,7 +18,10 @@ import tensorboard_data_server
 
 import gradwatch as gw
 from bench.table import Row, at_most, main, ratios, spread
-from gradwatch.runs import find_runs, inspection, open_run, overview, pooling
+from gradwatch.charts import grid
+from gradwatch.charts.history import History
+from gradwatch.charts.scope import Scope
+from gradwatch.runs import find_runs, inspection, open_run, overview
 from gradwatch.runs.matching import matching
 from tests import synthetic
 
@@ -89,8 +92,8 @@ def open_scalars(folder: Path) -> float:
 def overview_and_heatmap(folder: Path) -> tuple[float, float]:
     def draw() -> None:
         run = open_run(folder)
-        pooling.extremes(run.steps()["global_norm"].to_numpy())
-        pooling.heatmap(pooling.envelope(run))
+        History(run).global_norm()
+        grid.heatmap(Scope(run, overview.outline(run).names, "norm"))
 
     return seconds(draw), peak_megabytes()
 
@@ -100,13 +103,13 @@ def interactions(folder: Path) -> dict[str, float]:
     run = open_run(folder)
     names = overview.outline(run).names
 
-    def heatmap(**options: Any) -> object:
-        return pooling.heatmap(pooling.envelope(run, **options))
+    def heatmap(pattern: str = ".*", stat: str = "norm", **where: Any) -> object:
+        return grid.heatmap(Scope(run, tuple(matching(pattern, names)), stat, **where))
 
     actions = {
         "the steps table": run.steps,
         "the first heatmap": heatmap,
-        "another filter": lambda: heatmap(variables=matching(".*/kernel", names)),
+        "another filter": lambda: heatmap(".*/kernel"),
         "another step range": lambda: heatmap(steps=range(12_345, 43_210)),
         "a narrow step range": lambda: heatmap(steps=range(20_000, 29_000)),
         "another tap": lambda: heatmap(at="applied"),

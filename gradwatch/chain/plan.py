@@ -98,9 +98,11 @@ def complaint(stage: Stage, rule: Rule, names: Sequence[str], hint: str = "") ->
         fix = suggest_fix(rule.pattern, names)
         return f"{subject} matches none of {len(names)} variables. {fix} {hint}".strip()
     if rule.wholly_shadowed:
+        taken = {name for row in stage.rules for name in (*row.hits, *row.dropped)}
+        cause = "stage dropped" if taken.isdisjoint(rule.shadowed) else "row took"
         return (
-            f"{subject} matches only variables that an earlier row took "
-            f"({listing(rule.shadowed)}). The first match wins: move it up, or remove it."
+            f"{subject} matches only variables that an earlier {cause} "
+            f"({listing(rule.shadowed)}). Move it up, or remove it."
         )
     return None
 

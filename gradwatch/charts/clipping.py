@@ -14,7 +14,7 @@ from gradwatch.charts.text import number
 from gradwatch.runs import Run, overview
 from gradwatch.runs.matching import matching
 from gradwatch.runs.outline import Outline
-from gradwatch.runs.streaming import stream
+from gradwatch.runs.streaming import joint_norms
 
 _GLOBAL_CLIPS = ("GlobalNormClip", "global_clipnorm")
 
@@ -47,13 +47,9 @@ def norms_at_clip(run: Run) -> pd.DataFrame:
         return pd.DataFrame({"step": table["step"], "norm": table["global_norm"]})
     steps, norms = [np.empty(0, np.int64)], [np.empty(0)]
     for phase in (phase for phase in outline.phases if phase.chain == outline.phases[-1].chain):
-        for chunk in stream(
-            run, at=clip.stage, variables=clip.over, attempt=phase.attempt, phase=phase.phase
-        ):
-            known = chunk.measured.any(axis=1)
-            values = np.where(chunk.measured, chunk.values, 0)[known]
-            steps.append(chunk.steps[known])
-            norms.append(np.sqrt(np.einsum("sv,sv->s", values, values)))
+        for numbers, values in joint_norms(run, phase, clip.stage, clip.over):
+            steps.append(numbers)
+            norms.append(values)
     return pd.DataFrame({"step": np.concatenate(steps), "norm": np.concatenate(norms)})
 
 

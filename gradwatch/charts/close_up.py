@@ -57,7 +57,8 @@ def distribution(scope: Scope, variable: str) -> go.Figure:
     magnitudes = scope.outline.ours
     edges, shares = _shares(table, columns, magnitudes)
     # Only some histograms are drawn, so failures are taken from the norms of all steps.
-    sizes = replace(scope, variables=(variable,), stat=scope.outline.stats[0]).pooled
+    alone, stat = scope.only([variable]), scope.outline.stats[0]
+    sizes = (alone if alone.stat == stat else replace(alone, stat=stat)).pooled
     failed = np.append(sizes.first_steps[sizes.non_finite[0]], table["step"][~table["finite"]])
     cells = {
         "type": "heatmap",

@@ -26,7 +26,7 @@ def heatmap(scope: Scope, pool: Pool = "max", marked: Sequence[str] = ()) -> go.
     if scope.is_empty:
         return style.nothing(title, "Nothing was recorded for these variables and steps.")
     rows = rows_for(scope.variables)
-    cells = pooling.heatmap(scope.pooled, pool, groups=[row.variables for row in rows])
+    cells = pooling.heatmap(scope.pooled, [row.variables for row in rows], pool)
     edges = column_edges(cells.first_steps, cells.last_steps)
     names = row_labels(rows)
     place = {"x": edges, "y": names}

@@ -79,7 +79,14 @@ class Scope:
         return short_names(names, width)[names.index(variable)]
 
     def only(self, variables: Sequence[str]) -> "Scope":
-        return replace(self, variables=tuple(variables))
+        part = replace(self, variables=tuple(variables))
+        if "pooled" in vars(self) and set(variables) <= set(self.variables):
+            vars(part)["pooled"] = self.pooled.only(variables)
+        return part
+
+    def largest(self) -> str:
+        """The variable with the highest peak."""
+        return self.variables[int(np.fmax.reduce(self.pooled.high, axis=1, initial=0).argmax())]
 
     def at_step(self, step: int | None = None) -> Slice:
         """The measured step that is nearest to `step`. By default, the last one with a number."""

@@ -8,6 +8,7 @@ import functools
 import inspect
 import threading
 
+from gradwatch.charts import clipping, close_up, grid
 from gradwatch.charts.history import History
 from gradwatch.charts.scope import Scope
 from gradwatch.cli.library import Library
@@ -34,13 +35,16 @@ def prepare_other_pages_soon(library: Library, name: str, tags: tuple[str, ...])
 
 
 def prepare_other_pages(library: Library, name: str, tags: tuple[str, ...] = ()) -> None:
-    """Read what Variables and Compare open with. Nothing is downloaded on the chance of a click."""
+    """Read what the other pages open with. Nothing is downloaded on the chance of a click."""
     listing = library.listing()
     with contextlib.suppress(OSError, ValueError):
         if listing.is_local(name):
             run = library.open(name, tags)
             outline = overview.outline(run)
             if outline.variables:
-                _ = Scope(run, outline.names, outline.stats[0]).pooled
+                scope = Scope(run, outline.names, outline.stats[0])
+                grid.heatmap(scope)
+                close_up.distribution(scope, scope.largest())
+            clipping.norms_at_clip(run)
         if (other := listing.neighbour(name)) and listing.is_local(other):
             library.open(other, tags).steps()

@@ -4,6 +4,7 @@ import itertools
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from gradwatch.events.contents import BlockEntry
 from gradwatch.events.manifest import Manifest, Tap
 from gradwatch.events.reader import block_in
 from gradwatch.events.unpacking import PackedBlock
+from gradwatch.runs.cache import remember
 from gradwatch.runs.files import LogFile
 from gradwatch.runs.outline import GRADIENT_STATS, NORM_STATS, UPDATE_RATIO, WEIGHT_STATS
 from gradwatch.runs.source import BUCKET, At, Stretch, update_ratio
@@ -69,7 +71,8 @@ class BlockStretch(Stretch):
         parts = [np.empty(0, BUCKET)]
         for entry, span, block in self._blocks(rows):
             with self.file.noting_damage(entry.offset, entry.size):
-                buckets = _buckets(block, entry, position, column)
+                key = "histograms", self.file.serial, entry.offset, position, column
+                buckets = remember(key, partial(_buckets, block, entry, position, column)).copy()
                 buckets["row"] += span.start
                 parts.append(buckets[rows[buckets["row"]]])
         return np.concatenate(parts)

@@ -1,7 +1,7 @@
 """Reduces a run to about as many values as a chart has pixels, and loses no spike or NaN."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -32,6 +32,11 @@ class Envelope:
     low: Floats  # [variables, buckets]; NaN where no value was finite
     high: Floats  # [variables, buckets]
     non_finite: Records  # [variables, buckets]; whether any value was NaN or Inf
+
+    def only(self, variables: Sequence[str]) -> "Envelope":
+        rows = [self.variables.index(name) for name in variables]
+        low, high, failed = self.low[rows], self.high[rows], self.non_finite[rows]
+        return replace(self, variables=tuple(variables), low=low, high=high, non_finite=failed)
 
     def line(self, variable: str) -> tuple[Records, Floats]:
         """Steps and values to draw: each bucket's low and high, and NaN where none was finite."""
@@ -81,13 +86,13 @@ def envelope(
         for stretch, rows in source.select(Selection(steps, superseded, attempt))
         if (wanted := rows[held := stretch.rows_of(stat)]).any()
     ]
-    numbers = np.unique(np.concatenate([np.empty(0, np.int64), *(n for _, _, n in selected)]))
+    numbers = _distinct(np.concatenate([np.empty(0, np.int64), *(n for _, _, n in selected)]))
     tile, width = _widths(numbers, buckets)
     ids, starts, counts = np.unique(numbers // width, return_index=True, return_counts=True)
     pooled = np.full((3, len(ids), len(columns.names)), np.nan)
     for done, (stretch, wanted, found) in enumerate(selected):
         tiles = columns.of(stretch, _tiles(stretch, stat, place, wanted, found, tile), np.nan)
-        targets, parts = _pool(np.unique(found // tile) // (width // tile), tiles)
+        targets, parts = _pool(_distinct(found // tile) // (width // tile), tiles)
         slots = np.searchsorted(ids, targets)
         pooled[:, slots] = np.fmax(pooled[:, slots], parts)
         if progress:
@@ -103,18 +108,10 @@ def envelope(
 
 
 def heatmap(
-    pooled: Envelope,
-    pool: Literal["max", "min"] = "max",
-    *,
-    max_rows: int = 300,
-    groups: Sequence[Sequence[str]] | None = None,
+    pooled: Envelope, groups: Sequence[Sequence[str]], pool: Literal["max", "min"] = "max"
 ) -> Heatmap:
-    """Pool the variables too: into `groups`, such as layers, or else evenly into `max_rows`."""
-    names = pooled.variables
-    if groups is None:
-        size = max(1, -(-len(names) // max_rows))
-        groups = [names[start : start + size] for start in range(0, len(names), size)]
-    places = {name: row for row, name in enumerate(names)}
+    """Pool the variables too, into `groups` such as layers."""
+    places = {name: row for row, name in enumerate(pooled.variables)}
     cells, combine = (pooled.high, np.fmax) if pool == "max" else (pooled.low, np.fmin)
     values = np.empty((len(groups), len(pooled.first_steps)))
     non_finite = np.empty(values.shape, bool)
@@ -144,6 +141,12 @@ def extremes(values: Floats, buckets: int = 600) -> Records:
     ]
     indices = (np.array(picks) + width * np.arange(len(table))).ravel()
     return np.unique(np.append(indices, [0, len(values) - 1]))
+
+
+def _distinct(numbers: Records) -> Records:
+    """`np.unique`, which takes ten times as long on numbers that are nearly in order."""
+    numbers = np.sort(numbers, kind="stable")
+    return np.delete(numbers, np.flatnonzero(numbers[1:] == numbers[:-1]))
 
 
 def _widths(steps: Records, buckets: int) -> tuple[int, int]:

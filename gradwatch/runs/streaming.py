@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,10 +10,11 @@ import pandas as pd
 from gradwatch.chain.problems import listing
 from gradwatch.events.block import ABSENT, Floats, Records
 from gradwatch.runs.blocks import BlockStretch
+from gradwatch.runs.cache import remember
 from gradwatch.runs.matching import matching
 from gradwatch.runs.outline import STATS, Phase
 from gradwatch.runs.run import Run, snapshot
-from gradwatch.runs.source import At, Columns, Selection, Source
+from gradwatch.runs.source import At, Columns, Selection, Source, Stretch
 from gradwatch.runs.tables import stats_table
 
 
@@ -81,6 +83,25 @@ def stream(
             grid if measured.all() else np.where(measured, grid, np.nan),
             measured,
         )
+
+
+def joint_norms(
+    run: Run, phase: Phase, position: int, variables: tuple[str, ...]
+) -> Iterator[tuple[Records, Floats]]:
+    """A phase's current steps, and the norm of `variables` together at a position in its chain."""
+    source, columns = snapshot(run).source, Columns(variables)
+
+    def measure(stretch: Stretch) -> Floats:
+        grid = columns.of(stretch, stretch.read(position, ["norm"])["norm"])
+        measured = grid != ABSENT
+        values = grid if measured.all() else np.where(measured, grid, 0)
+        norms = np.sqrt(np.einsum("sv,sv->s", values, values))
+        return np.where(measured.any(axis=1), norms, ABSENT)
+
+    for stretch, rows in source.select(Selection(attempt=phase.attempt, phase=phase.phase)):
+        norms = remember(("joint", stretch.key, position, variables), partial(measure, stretch))
+        known = rows & (norms != ABSENT)
+        yield stretch.steps[known], norms[known]
 
 
 def stats_in_parts(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from gradwatch.chain.patterns import check_pattern
 from gradwatch.chain.problems import listing
 from gradwatch.runs.conventions import (
     GLOBAL_NORM,
@@ -26,6 +27,7 @@ _OF_THE_MODEL = (GLOBAL_NORM, "applied_norm", LOSS, LEARNING_RATE)
 _OF_A_VARIABLE = (*NORM_STATS, HISTOGRAM, MEAN, STD, MIN, MAX, *DETAIL_STATS)
 _KNOWN = _OF_A_VARIABLE + _OF_THE_MODEL
 _PLACEHOLDER = re.compile(r"(?<!\?P)(?<!\(\?)<(?:var|variable|name)>|\{(?:var|variable|name)\}")
+_IGNORE_CASE = "(?i)"
 _NAMED_GROUP = re.compile(r"\(\?P?<(?:var|variable|name)>")
 
 
@@ -47,7 +49,7 @@ def _split(item: object) -> tuple[str, str | None]:
     pattern, holds = item if isinstance(item, tuple) and len(item) == 2 else (item, None)
     if pattern in _KNOWN and holds is not None and holds not in _KNOWN:
         pattern, holds = holds, pattern
-    text = pattern.pattern if isinstance(pattern, re.Pattern) else pattern
+    text = check_pattern(pattern, "The") if isinstance(pattern, re.Pattern) else pattern
     if not isinstance(text, str):
         raise TypeError(f"tags needs patterns such as 'my_norms/<var>', but got {pattern!r}.")
     before, _, after = text.rpartition("=")
@@ -77,6 +79,8 @@ def _rows(text: str, holds: str | None) -> Iterator[Convention]:
 
 def _regular_expression(text: str) -> str:
     """In a template, the text around `<var>` may be literal or a regular expression."""
+    if text.startswith(_IGNORE_CASE):
+        return _IGNORE_CASE + _regular_expression(text.removeprefix(_IGNORE_CASE))
     if not _PLACEHOLDER.search(text):
         return _NAMED_GROUP.sub("(?P<var>", text, count=1)
     return "(?P<var>.+)".join(map(_either_way, _PLACEHOLDER.split(text, maxsplit=1)))

@@ -66,6 +66,8 @@ def test_a_dead_pattern_gets_the_likely_fix(pattern, fix):
 def test_a_shadowed_row_and_a_dead_norm_over_warn():
     with pytest.warns(gw.GradWatchWarning, match="an earlier row took"):
         rows([gw.ScaleGradient({".*": 2, "head/.*": 3})])
+    with pytest.warns(gw.GradWatchWarning, match="an earlier stage dropped"):
+        rows([gw.ScaleGradient({"head/.*": 0}), gw.NormClip(1, "head/.*")])
     with pytest.warns(gw.GradWatchWarning, match="'tail' matches none"):
         assert rows([gw.GlobalNormClip(1, norm_over="tail")])[-1] == [0, "tail", None, "unmatched"]
 

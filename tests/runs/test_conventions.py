@@ -221,3 +221,9 @@ def test_only_a_keras_log_is_told_about_fit_and_any_other_gets_a_tag_that_works(
     tag = for_torch.split("'")[1].replace("<var>", "fc.weight")
     stats = opened(tmp_path / "advised", {tag: 3.0}).stats()
     assert stats[["variable", "norm"]].values.tolist() == [["fc.weight", 3]]
+
+
+@pytest.mark.parametrize("pattern", ["sizes/<var>", "sizes/(.+)"])
+def test_a_compiled_tag_pattern_may_ignore_case(tmp_path, pattern):
+    stats = opened(tmp_path, {"SIZES/w": 3.0}, tags=re.compile(pattern, re.IGNORECASE)).stats()
+    assert stats[["variable", "norm"]].to_numpy().tolist() == [["w", 3.0]]

@@ -231,6 +231,7 @@ def test_a_manifest_with_wrong_content_never_crashes_or_changes_a_value(tmp_path
         assert len(run.steps()) == 12 or run.damage
         run.rules()
         run._repr_html_()
-        pooling.heatmap(pooling.envelope(run, "rms"))
+        pooled = pooling.envelope(run, "rms")
+        pooling.heatmap(pooled, [pooled.variables])
         for name in run.variables()["variable"]:
             run.histograms(name)

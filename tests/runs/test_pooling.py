@@ -49,12 +49,19 @@ def test_buckets_hold_the_extremes_of_the_full_table(run, stat, superseded, step
     np.testing.assert_array_equal(found.non_finite, pooled(~table["finite"], "max") == 1)
 
 
+def test_part_of_an_envelope_is_the_envelope_of_that_part(run):
+    names = ["dense_9/bias", "dense_1/bias"]
+    part, alone = pooling.envelope(run).only(names), pooling.envelope(run, variables=names)
+    np.testing.assert_equal(vars(part), vars(alone))
+
+
 def test_a_heatmap_keeps_spikes_dips_nans_and_gaps_apart(tmp_path):
     norms = np.ones((1000, 6))
     norms[10, 0], norms[20, 1], norms[990, 3], norms[:, 4:] = 50, 1e-3, np.inf, ABSENT
     write_run(tmp_path, norms)
     pooled = pooling.envelope(gw.open_run(tmp_path), buckets=3)
-    most, least = (pooling.heatmap(pooled, pool, max_rows=3) for pool in ("max", "min"))
+    pairs = [pooled.variables[start : start + 2] for start in (0, 2, 4)]
+    most, least = (pooling.heatmap(pooled, pairs, pool) for pool in ("max", "min"))
 
     np.testing.assert_array_equal(most.values, [[50, 1], [1, np.nan], [np.nan, np.nan]])
     assert least.values[0, 0] == pytest.approx(1e-3)

@@ -4,7 +4,7 @@ import pytest
 import gradwatch as gw
 from gradwatch.events.block import ABSENT
 from gradwatch.runs import inspection, overview
-from gradwatch.runs.streaming import chain_norms, stream
+from gradwatch.runs.streaming import chain_norms, joint_norms, stream
 from tests.synthetic import Attempt, layer_names, steady, write_log, write_run
 
 
@@ -66,3 +66,23 @@ def test_a_sample_of_histograms_spans_the_run(tmp_path):
     sample = inspection.sampled_histograms(run, "dense_0/bias", limit=3)
     assert sample.equals(run.histograms("dense_0/bias", steps=range(0, 1001, 500)))
     assert len(sample) == 3 * 32
+
+
+def test_joint_norms_follow_the_variables_the_position_and_new_steps(tmp_path):
+    attempt = Attempt(tmp_path).phase(
+        [[3, 4, 12], [ABSENT, ABSENT, 1], [ABSENT, 2, 1]],
+        names="abc",
+        chain=[gw.ScaleGradient((".*", 2))],
+    )
+    run = gw.open_run(tmp_path)
+
+    def norms(position, variables):
+        parts = joint_norms(run, overview.outline(run).phases[0], position, tuple(variables))
+        return {step: norm for part in parts for step, norm in zip(*part, strict=True)}
+
+    assert norms(0, "ab") == {0: 5, 2: 2}
+    assert norms(1, "ab") == {0: 10, 2: 4}
+    assert norms(0, "c") == {0: 12, 1: 1, 2: 1}
+    attempt.steps([[6, 8, 1]])
+    run.refresh()
+    assert norms(0, "ab") == {0: 5, 2: 2, 3: 10}
