@@ -136,4 +136,4 @@ def _added_ops(
 
 if __name__ == "__main__":
     # Memory comes first, before other parts leave something to free.
-    main(__doc__, {memory: 1, steps: 21, disk: 1, device: 1, tracing: 3, rivals: 5})
+    main(__doc__, {memory: 1, steps: 15, disk: 1, device: 1, tracing: 3, rivals: 5})

@@ -53,6 +53,7 @@ def test_the_view_is_in_the_url_and_survives_pages_reload_and_back(visitor, fold
     assert visitor.view["match"] == [".*/bias"]
     visitor.sidebar.get_by_role("button", name="Show all steps").click()
     expect(visitor.sidebar).not_to_contain_text("Show all steps")
+    visitor.settles()
     visitor.page.go_back()
     expect(visitor.sidebar).to_contain_text("Show all steps")
 
