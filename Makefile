@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench suite samples
+.PHONY: demo test test-all lint bench suite samples
 
 # Trains a small model into a NaN while the dashboard follows it.
 demo: $(VENV)/.tf
@@ -10,6 +10,9 @@ demo: $(VENV)/.tf
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-all:
+	$(MAKE) test ARGS="-m '' $(ARGS)"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
