@@ -45,11 +45,14 @@ def open_run(library: Library, name: str) -> Run:
 
 def follow(library: Library, seconds_to_draw: float) -> None:
     rest = max(0.5, _REST_PER_SECOND_OF_DRAWING * seconds_to_draw)
-    _poll(library, time.monotonic() + rest)
+    _poll(library, time.monotonic() + rest, url.whole_view())
 
 
 @st.fragment(run_every=_POLL_SECONDS)
-def _poll(library: Library, not_before: float) -> None:
+def _poll(library: Library, not_before: float, view: dict[str, list[str]]) -> None:
+    # A click can arrive together with a poll, and then only this fragment runs after its callback.
+    if url.whole_view() != view:
+        st.rerun()
     if time.monotonic() < not_before:
         return
     drawn: _Drawn = st.session_state["drawn"]

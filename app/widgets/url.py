@@ -45,6 +45,10 @@ def parameters(keep: Sequence[str], changes: Mapping[str, Value]) -> dict[str, l
     return {name: values for name, values in merged.items() if values}
 
 
+def whole_view() -> dict[str, list[str]]:
+    return parameters(list(st.query_params), {})
+
+
 def update(**changes: Value) -> None:
     """All at once, so that the browser's history gets one entry."""
     st.query_params.from_dict(parameters(list(st.query_params), changes))
