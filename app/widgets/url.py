@@ -45,13 +45,13 @@ def parameters(keep: Sequence[str], changes: Mapping[str, Value]) -> dict[str, l
     return {name: values for name, values in merged.items() if values}
 
 
-def whole_view() -> dict[str, list[str]]:
-    return parameters(list(st.query_params), {})
+def whole_view(**changes: Value) -> dict[str, list[str]]:
+    return parameters(list(st.query_params), changes)
 
 
 def update(**changes: Value) -> None:
     """All at once, so that the browser's history gets one entry."""
-    st.query_params.from_dict(parameters(list(st.query_params), changes))
+    st.query_params.from_dict(whole_view(**changes))
 
 
 def bound(name: str, value: object, write: Callable[[Any], None] | None = None) -> dict[str, Any]:
