@@ -49,11 +49,10 @@ def _pick_others(scene: Scene) -> list[str]:
         chosen = [neighbour]
     st.multiselect(
         "Compare with",
-        others,
         format_func=printable,
         max_selections=comparison.MAX_RUNS - 1,
         select_all=False,
-        **url.bound("with", chosen, lambda names: url.update(**{"with": names or [""]})),
+        **url.bound("with", chosen, lambda names: url.update(**{"with": names or [""]}), others),
     )
     return chosen
 

@@ -60,9 +60,8 @@ def _pick(found: list[Incident]) -> Incident:
     if len(found) > 1:
         st.selectbox(
             f"Incident, of {len(found)}",
-            range(len(found)),
             format_func=lambda index: f"{index + 1}. {failures.summary(found[index])}",
-            **url.bound("incident", found.index(chosen), write),
+            **url.bound("incident", found.index(chosen), write, range(len(found))),
         )
     return chosen
 

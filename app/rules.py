@@ -46,9 +46,8 @@ def _pick_phase(scene: Scene) -> Phase:
         index = phases.index(chosen)
         st.selectbox(
             "Chain",
-            range(len(phases)),
             format_func=lambda i: f"{i + 1}. From step {phases[i].first_step:,}",
-            **url.bound("phase", index, write),
+            **url.bound("phase", index, write, range(len(phases))),
         )
         if index and (changes := chain_differences(phases[index - 1].chain, chosen.chain)):
             show.note(f"Since the chain before: {'; '.join(changes)}.")

@@ -1,9 +1,11 @@
 """Every variable over time and depth, and a closer look at a few."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import streamlit as st
-from widgets import findings, scoping, show, url
+from widgets import choices, findings, scoping, show, url
 from widgets.scene import Scene
 
 from gradwatch.charts import close_up, depth, grid, style
@@ -46,11 +48,10 @@ def _close_up(scope: Scope, chosen: list[str]) -> None:
     short = dict(zip(names, short_names(names, _NAME_WIDTH), strict=True))
     st.multiselect(
         "Look closer at",
-        list(dict.fromkeys([*scope.variables, *chosen])),
         format_func=short.__getitem__,
         max_selections=close_up.MAX_LINES,
         select_all=False,
-        **url.bound("var", chosen),
+        **url.bound("var", chosen, options=list(dict.fromkeys([*scope.variables, *chosen]))),
     )
     lines, distributions = st.columns(2)
     with lines:
@@ -74,8 +75,8 @@ def _depth(scope: Scope, moment: Slice) -> None:
 def _table(scope: Scope, moment: Slice) -> None:
     table = variables_table(scope, moment)
 
-    def choose() -> None:
-        rows = st.session_state["variable-rows"]["selection"]["rows"]
+    def choose(state: Mapping[str, Any]) -> None:
+        rows = state["selection"]["rows"]
         url.update(var=[scope.variables[row] for row in rows[: close_up.MAX_LINES]])
 
     st.caption(
@@ -92,5 +93,6 @@ def _table(scope: Scope, moment: Slice) -> None:
         {"trend": st.column_config.LineChartColumn("trend (log)", color=style.BLUE)},
         export=table.drop(columns="trend"),
         key="variable-rows",
-        on_select=choose,
+        on_select="rerun",
     )
+    choices.watch("variable-rows", choose)

@@ -12,7 +12,7 @@ from gradwatch.charts import markup
 from gradwatch.cli import ahead
 from gradwatch.cli.library import Library, shared_library
 from gradwatch.runs import overview
-from widgets import live, look, show, sidebar, url
+from widgets import choices, live, look, show, sidebar, url
 from widgets.scene import Scene
 
 
@@ -31,6 +31,7 @@ def run_app(pages: Mapping[str, Page]) -> None:
 
 def _draw(pages: Mapping[str, Page], library: Library) -> None:
     started = time.monotonic()
+    choices.act()
     live.begin(library)
 
     def link(path: str, page: Page) -> st.Page:

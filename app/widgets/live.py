@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import uuid
 from dataclasses import dataclass, field
 
 import streamlit as st
@@ -9,7 +10,7 @@ import streamlit as st
 from gradwatch.cli.library import Library, Listing
 from gradwatch.runs import Run
 from gradwatch.runs.overview import version
-from widgets import url
+from widgets import choices, url
 
 _POLL_SECONDS = 2
 # A page that is slow to draw is redrawn less often, so that it still answers clicks.
@@ -44,17 +45,19 @@ def open_run(library: Library, name: str) -> Run:
 
 
 def follow(library: Library, seconds_to_draw: float) -> None:
-    rest = max(0.5, _REST_PER_SECOND_OF_DRAWING * seconds_to_draw)
-    _poll(library, time.monotonic() + rest, url.whole_view())
+    not_before = time.monotonic() + _REST_PER_SECOND_OF_DRAWING * seconds_to_draw
+
+    def poll() -> None:
+        if time.monotonic() > not_before and not choices.pending() and _has_changed(library):
+            st.rerun()
+
+    # A poll left over from an earlier drawing holds an earlier URL, and would bring it back.
+    # Streamlit knows a fragment by its name, and drops a poll whose fragment is gone.
+    poll.__qualname__ = f"poll-{uuid.uuid4()}"
+    st.fragment(poll, run_every=_POLL_SECONDS)()
 
 
-@st.fragment(run_every=_POLL_SECONDS)
-def _poll(library: Library, not_before: float, view: dict[str, list[str]]) -> None:
-    # A click can arrive together with a poll, and then only this fragment runs after its callback.
-    if url.whole_view() != view:
-        st.rerun()
-    if time.monotonic() < not_before:
-        return
+def _has_changed(library: Library) -> bool:
     drawn: _Drawn = st.session_state["drawn"]
     changed = library.listing() != drawn.listing
     for run, shown in drawn.versions.items():
@@ -62,5 +65,4 @@ def _poll(library: Library, not_before: float, view: dict[str, list[str]]) -> No
         with contextlib.suppress(OSError, ValueError):
             run.refresh()
             changed |= version(run) != shown
-    if changed:
-        st.rerun()
+    return changed

@@ -46,17 +46,16 @@ def zoom(scene: Scene, scope: Scope, box: show.Box) -> None:
 def _drill_down(scene: Scene, rows: list[Row]) -> None:
     groups = [row for row in rows if len(row.variables) > 1]
 
-    def write(index: int | None) -> None:
-        url.update(depth=None if index is None else _depth(scene, [groups[index]]))
+    def write(index: int) -> None:
+        url.update(depth=_depth(scene, [groups[index]]))
 
     if groups:
         st.selectbox(
             "Drill down",
-            range(len(groups)),
-            None,
-            lambda index: printable(groups[index].title),
+            index=None,
+            format_func=lambda index: printable(groups[index].title),
             placeholder="Choose a row",
-            **url.bound("drill", None, write),
+            **url.bound("drill", None, write, range(len(groups))),
         )
 
 

@@ -16,7 +16,7 @@ from gradwatch.charts.style import Heading, take_heading
 from gradwatch.charts.tables import as_csv
 from gradwatch.charts.text import escape
 from gradwatch.runs.outline import Outline
-from widgets import url
+from widgets import choices, url
 
 Box = tuple[range, range]
 
@@ -62,8 +62,8 @@ def chart(figure: go.Figure, key: str, on_box: Callable[[Box], None] | None = No
             st.plotly_chart(figure, theme=None, key=key, config=_TOOLS)
             return
 
-        def selected() -> None:
-            for box in st.session_state[key]["selection"]["box"][-1:]:
+        def selected(state: Mapping[str, Any]) -> None:
+            for box in state["selection"]["box"][-1:]:
                 on_box((_covered(box["x"]), _covered(box["y"])))
 
         # Streamlit would fill in the last two itself, at the price of drawing the chart again.
@@ -72,8 +72,9 @@ def chart(figure: go.Figure, key: str, on_box: Callable[[Box], None] | None = No
         )
         figure.layout.selectdirection = "any" if figure.data[0].type == "heatmap" else "h"
         st.plotly_chart(
-            figure, theme=None, key=key, config=_TOOLS, on_select=selected, selection_mode="box"
+            figure, theme=None, key=key, config=_TOOLS, on_select="rerun", selection_mode="box"
         )
+        choices.watch(key, selected)
 
 
 def over_steps(figure: go.Figure, key: str) -> None:

@@ -36,10 +36,9 @@ def pick_run(library: Library, place: DeltaGenerator) -> str | None:
     if listing.names:
         place.selectbox(
             "Run",
-            listing.names,
-            None if name is None else 0,
-            printable,
-            **url.bound("run", name, _switch_run),
+            index=None if name is None else 0,
+            format_func=printable,
+            **url.bound("run", name, _switch_run, listing.names),
         )
     return name
 
@@ -57,7 +56,9 @@ def other_logs() -> None:
             **url.bound("new-tag", "", lambda tag: url.update(tag=[*tags, tag.strip()])),
         )
         if tags:
-            st.multiselect("Tag patterns", tags, format_func=printable, **url.bound("tag", tags))
+            st.multiselect(
+                "Tag patterns", format_func=printable, **url.bound("tag", tags, options=tags)
+            )
 
 
 def filter_variables(outline: Outline, place: DeltaGenerator) -> tuple[str, ...]:
@@ -110,7 +111,7 @@ def pick_steps(outline: Outline) -> range | None:
     return steps
 
 
-def _switch_run(name: str | None) -> None:
+def _switch_run(name: str) -> None:
     """Steps and variables of one run mean nothing in another."""
     if name:
         st.query_params.from_dict(url.parameters(("tag", "with"), {"run": name}))

@@ -10,6 +10,8 @@ from typing import Any
 
 import streamlit as st
 
+from widgets import choices
+
 Value = str | int | float | range | Sequence[str] | None
 
 # These mean the same on every page, so links between pages keep them.
@@ -45,31 +47,25 @@ def parameters(keep: Sequence[str], changes: Mapping[str, Value]) -> dict[str, l
     return {name: values for name, values in merged.items() if values}
 
 
-def whole_view(**changes: Value) -> dict[str, list[str]]:
-    return parameters(list(st.query_params), changes)
-
-
 def update(**changes: Value) -> None:
     """All at once, so that the browser's history gets one entry."""
-    st.query_params.from_dict(whole_view(**changes))
+    st.query_params.from_dict(parameters(list(st.query_params), changes))
 
 
-def bound(name: str, value: object, write: Callable[[Any], None] | None = None) -> dict[str, Any]:
+def bound(
+    name: str,
+    value: object,
+    write: choices.Action | None = None,
+    options: Sequence[object] | None = None,
+) -> dict[str, Any]:
     """The arguments that make a widget show `value`, and put what is chosen into the URL."""
     key = f"url-{name}"
     # To set it every time would wipe half-typed text whenever a live run redraws the page.
     # A slider needs it, since it forgets its value when its bounds grow.
     if key not in st.session_state or st.session_state[key] != value or isinstance(value, tuple):
         st.session_state[key] = value
-
-    def on_change() -> None:
-        chosen = st.session_state[key]
-        if write:
-            write(chosen)
-        else:
-            update(**{name: chosen})
-
-    return {"key": key, "on_change": on_change}
+    choices.watch(key, write or (lambda chosen: update(**{name: chosen})), options)
+    return {"key": key} if options is None else {"key": key, "options": options}
 
 
 def choice(
@@ -77,7 +73,7 @@ def choice(
 ) -> str:
     """A select box for one parameter. Its options are never read as Markdown."""
     value = text(name) if text(name) in options else options[0]
-    st.selectbox(label, options, format_func=shown_as, **bound(name, value))
+    st.selectbox(label, format_func=shown_as, **bound(name, value, options=options))
     return value
 
 
@@ -87,7 +83,7 @@ def tabs(name: str, titles: Mapping[str, str]) -> Iterator[str]:
     values = {title: value for value, title in titles.items()}
     value = text(name) if text(name) in titles else next(iter(titles))
     state = bound(name, titles[value], lambda title: update(**{name: values[title]}))
-    with st.tabs(list(values), **state)[list(titles).index(value)]:
+    with st.tabs(list(values), on_change="rerun", **state)[list(titles).index(value)]:
         yield value
 
 

@@ -1,0 +1,61 @@
+"""A poll carries the browser's URL and widgets, which lag a choice. It must never undo one."""
+
+import re
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+from tests.app.line import Line
+from tests.synthetic import Attempt, steady, write_run
+
+
+@pytest.fixture(scope="module")
+def line(page):
+    return Line(page)
+
+
+@pytest.fixture(params=["early_poll", "late_poll"])
+def crossing(request, line):
+    return getattr(line, request.param)
+
+
+def test_a_chosen_run_and_tab_stay(visitor, folder, line, crossing):
+    write_run(folder / "a", steady(20, 4))
+    write_run(folder / "b", steady(20, 2))
+    visitor.open("Variables", run=f"{folder.name}/a")
+    with crossing():
+        visitor.choose("Run", f"{folder.name}/b")
+    expect(visitor.rows("heatmap")).to_have_count(2)
+    visitor.settles()
+    with crossing():
+        visitor.page.get_by_role("tab", name="Table").click()
+    line.passes_a_poll()
+    expect(visitor.page.get_by_test_id("stDataFrame")).to_be_visible()
+    assert visitor.view == {"run": [f"{folder.name}/b"], "tab": ["table"]}
+
+
+def test_a_drag_stays_while_the_run_grows(visitor, folder, line, crossing):
+    attempt = Attempt(folder).phase(steady(100))
+    visitor.open(run=folder.name)
+    with crossing():
+        visitor.drag("global-norm", (0.2, 0.5), (0.5, 0.5))
+        attempt.steps(steady(10))
+    line.passes_a_poll()
+    visitor.reads("steps 0 to 109")
+    expect(visitor.sidebar).to_contain_text("Show all steps")
+    expect(visitor.page).to_have_url(re.compile("steps="))
+
+
+def test_a_run_is_still_followed_when_the_chosen_option_is_worded_anew(visitor, folder):
+    norms = steady(30)
+    norms[10, 1] = norms[28:, 1] = np.nan
+    write_run(folder, norms)
+    visitor.open("Non-finite", run=folder.name, step=28)
+    restart = Attempt(folder).phase(steady(10), first_step=25)
+    visitor.reads("A restart replaced it.")
+    visitor.settles()
+    restart.steps(steady(5))
+    visitor.reads("steps 0 to 39")
+    expect(visitor.main.get_by_role("combobox")).to_have_value(re.compile("^2. .*superseded"))
+    assert visitor.view == {"run": [folder.name], "step": ["28"]}
