@@ -6,14 +6,18 @@ a choice whose own request is still to come. Here, only a run of the whole page 
 """
 
 from collections.abc import Callable, Container
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import streamlit as st
+from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 Action = Callable[[Any], None]
+_View = dict[str, list[str]]
 
 
-class _Widget(NamedTuple):
+@dataclass
+class _Widget:
     shown: Any
     action: Action
     options: Container[Any] | None
@@ -25,26 +29,55 @@ class _Widget(NamedTuple):
         return offered and value != self.shown
 
 
+class _Request(NamedTuple):
+    view: _View
+    values: dict[str, Any]
+    led_to: _View
+
+
 def watch(key: str, action: Action, options: Container[Any] | None = None) -> None:
     """When the widget holds another value than it does now, `action` gets that value."""
     _watched()[key] = _Widget(st.session_state[key], action, options)
 
 
+def holds(key: str, value: object) -> bool:
+    """Whether the browser said that the widget holds `value`, and has not been told otherwise."""
+    if key not in st.session_state or key not in _watched():
+        return False
+    return bool(st.session_state[key] == _watched()[key].shown == value)
+
+
 def pending() -> list[str]:
     """The keys of the widgets whose choice has not been acted on."""
-    return [
-        key
-        for key, widget in _watched().items()
-        if key in st.session_state and widget.is_choice(st.session_state[key])
-    ]
+    return [key for key, value in _values().items() if _watched()[key].is_choice(value)]
 
 
 def act() -> None:
     """Call this before any widget is drawn."""
-    for key in pending():
-        _, action, options = _watched()[key]
-        action(st.session_state[key])
-        watch(key, action, options)
+    keys = [] if _is_back_or_forward() else pending()
+    view, values = _view(), _values()
+    last: _Request | None = st.session_state.get("last-request")
+    if keys and last and view == last.view != last.led_to:
+        # The browser has not heard the last answer yet, so it holds what it held before.
+        st.query_params.from_dict(last.led_to)
+        keys = [key for key in keys if values[key] != last.values.get(key)]
+    for key in keys:
+        _watched()[key].action(values[key])
+        _watched()[key].shown = values[key]
+    st.session_state["last-request"] = _Request(view, values, led_to=_view())
+
+
+def _is_back_or_forward() -> bool:
+    """Then the widgets still show the view that was left. Streamlit has no public way to ask."""
+    return getattr(get_script_run_ctx(), "is_history_navigation", False)
+
+
+def _values() -> dict[str, Any]:
+    return {key: st.session_state[key] for key in _watched() if key in st.session_state}
+
+
+def _view() -> _View:
+    return {name: st.query_params.get_all(name) for name in st.query_params}
 
 
 def _watched() -> dict[str, _Widget]:

@@ -46,9 +46,14 @@ def open_run(library: Library, name: str) -> Run:
 
 def follow(library: Library, seconds_to_draw: float) -> None:
     not_before = time.monotonic() + _REST_PER_SECOND_OF_DRAWING * seconds_to_draw
+    gave_way = False
 
     def poll() -> None:
-        if time.monotonic() > not_before and not choices.pending() and _has_changed(library):
+        nonlocal gave_way
+        if choices.pending() and not gave_way:
+            # The choice's own request is close behind, and will draw the page.
+            gave_way = True
+        elif time.monotonic() > not_before and _has_changed(library):
             st.rerun()
 
     # A poll left over from an earlier drawing holds an earlier URL, and would bring it back.

@@ -29,9 +29,7 @@ def controls(scene: Scene) -> tuple[Scope, Pool]:
             attempt = int(chosen) if chosen in attempts else None
         _drill_down(scene, rows_for(variables))
         if part:
-            st.button(
-                "All layers", icon=":material/zoom_out:", on_click=lambda: url.update(depth=None)
-            )
+            url.zoom_out("All layers", "depth")
     scope = Scope(scene.run, variables, stat, at, scene.steps, attempt)
     return scope, "min" if pool == "min" else "max"
 

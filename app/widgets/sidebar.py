@@ -102,12 +102,7 @@ def pick_steps(outline: Outline) -> range | None:
         **url.bound("steps", (shown[0], shown[-1]), write),
     )
     if steps:
-        st.button(
-            "Show all steps",
-            icon=":material/zoom_out:",
-            on_click=lambda: url.update(steps=None),
-            width="stretch",
-        )
+        url.zoom_out("Show all steps", "steps", width="stretch")
     return steps
 
 

@@ -62,7 +62,7 @@ def bound(
     key = f"url-{name}"
     # To set it every time would wipe half-typed text whenever a live run redraws the page.
     # A slider needs it, since it forgets its value when its bounds grow.
-    if key not in st.session_state or st.session_state[key] != value or isinstance(value, tuple):
+    if not choices.holds(key, value) or isinstance(value, tuple):
         st.session_state[key] = value
     choices.watch(key, write or (lambda chosen: update(**{name: chosen})), options)
     return {"key": key} if options is None else {"key": key, "options": options}
@@ -75,6 +75,13 @@ def choice(
     value = text(name) if text(name) in options else options[0]
     st.selectbox(label, format_func=shown_as, **bound(name, value, options=options))
     return value
+
+
+def zoom_out(label: str, name: str, **options: Any) -> None:
+    """A button that removes one parameter."""
+    key = f"without-{name}"
+    st.button(label, key, icon=":material/zoom_out:", **options)
+    choices.watch(key, lambda _: update(**{name: None}))
 
 
 @contextlib.contextmanager

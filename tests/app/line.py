@@ -25,15 +25,37 @@ class Line:
         self.page.wait_for_timeout(300)
 
     @contextlib.contextmanager
-    def late_poll(self):
-        """The browser polls after what is done inside, but before it hears the answer."""
+    def answered(self):
+        """Wait until the server has answered what is done inside."""
+        before = self.runs_finished
+        yield
+        self._wait_until(lambda: self.runs_finished > before)
+
+    @contextlib.contextmanager
+    def stalled(self):
+        """The browser hears no answer until the end."""
         with self._holding("answers") as answers:
-            before = self.runs_finished
             yield
-            self._wait_until(lambda: self.runs_finished > before)
-            self.passes_a_poll()
         for answer in answers:
             self._browser.send(answer)
+
+    @contextlib.contextmanager
+    def queued(self):
+        """What is done inside reaches the server at the end, and is answered one by one."""
+        with self._holding("requests") as requests:
+            yield
+        for request in requests:
+            with self.answered():
+                self._server.send(request)
+            self.page.wait_for_timeout(300)
+
+    @contextlib.contextmanager
+    def late_poll(self):
+        """The browser polls after what is done inside, but before it hears the answer."""
+        with self.stalled():
+            with self.answered():
+                yield
+            self.passes_a_poll()
 
     @contextlib.contextmanager
     def early_poll(self):
@@ -41,11 +63,11 @@ class Line:
         with self._holding("requests") as requests:
             yield
             self._wait_until(lambda: requests)
-        poll, before = BackMsg.FromString(requests[0]), self.runs_finished
+        poll = BackMsg.FromString(requests[0])
         poll.rerun_script.fragment_id = self._fragment
         poll.rerun_script.is_auto_rerun = True
-        self._server.send(poll.SerializeToString())
-        self._wait_until(lambda: self.runs_finished > before)
+        with self.answered():
+            self._server.send(poll.SerializeToString())
         for request in requests:
             self._server.send(request)
 

@@ -1,4 +1,4 @@
-"""A poll carries the browser's URL and widgets, which lag a choice. It must never undo one."""
+"""Each request carries the browser's URL, which lags a choice. None may undo the choice."""
 
 import re
 
@@ -47,6 +47,21 @@ def test_a_drag_stays_while_the_run_grows(visitor, folder, line, crossing):
     expect(visitor.page).to_have_url(re.compile("steps="))
 
 
+def test_choices_add_up_when_they_are_made_faster_than_they_are_answered(visitor, folder, line):
+    write_run(folder, steady(20, 6))
+    visitor.open("Variables", run=folder.name, steps="5-10")
+    with line.stalled():
+        with line.answered():
+            visitor.type("Variables", ".*/bias")
+        with line.answered():
+            visitor.page.get_by_role("button", name="Show all steps").click()
+        with line.answered():
+            visitor.page.get_by_role("tab", name="Table").click()
+    expect(visitor.page.get_by_test_id("stDataFrame")).to_be_visible()
+    expect(visitor.rows("heatmap")).to_have_count(3)
+    assert visitor.view == {"run": [folder.name], "match": [".*/bias"], "tab": ["table"]}
+
+
 def test_a_run_is_still_followed_when_the_chosen_option_is_worded_anew(visitor, folder):
     norms = steady(30)
     norms[10, 1] = norms[28:, 1] = np.nan
@@ -59,3 +74,30 @@ def test_a_run_is_still_followed_when_the_chosen_option_is_worded_anew(visitor, 
     visitor.reads("steps 0 to 39")
     expect(visitor.main.get_by_role("combobox")).to_have_value(re.compile("^2. .*superseded"))
     assert visitor.view == {"run": [folder.name], "step": ["28"]}
+
+
+def test_back_undoes_every_kind_of_choice_and_the_run_is_still_followed(visitor, folder, line):
+    attempt = Attempt(folder).phase(steady(20))
+    visitor.open("Variables", run=folder.name)
+    views = []
+    for choose in [
+        lambda: visitor.choose("Stat", "Weight norm"),
+        lambda: visitor.choose("Look closer at", "dense_0/bias"),
+        lambda: visitor.type("Variables", ".*/bias"),
+        lambda: visitor.type("Variables", ""),
+        lambda: visitor.sidebar.get_by_role("slider").first.press("ArrowRight"),
+        lambda: visitor.page.get_by_role("tab", name="Table").click(),
+    ]:
+        views.append(visitor.page.url)
+        choose()
+        expect(visitor.page).not_to_have_url(views[-1])
+        visitor.settles()
+    with line.queued():
+        for view in reversed(views):
+            visitor.page.go_back()
+            expect(visitor.page).to_have_url(view)
+    attempt.steps(steady(10))
+    visitor.reads("steps 0 to 29")
+    expect(visitor.rows("heatmap")).to_have_count(4)
+    expect(visitor.chart("lines")).to_be_visible()
+    assert visitor.view == {"run": [folder.name]}
