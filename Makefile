@@ -31,12 +31,8 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 # The figures in docs/performance.md. Run it on an idle machine.
-bench: $(VENV)/.bench
-	$(BIN)/python -m bench.recording
-	$(BIN)/python -m bench.torch_recording
-	$(BIN)/python -m bench.jax_recording
-	$(BIN)/python -m bench.reading
-	$(BIN)/python -m bench.viewing
+bench: $(VENV)/.dev
+	$(BIN)/python -m bench $(ARGS)
 
 # The scores in docs/findings.md.
 suite: $(VENV)/.dev
@@ -58,10 +54,10 @@ $(VENV)/.torch: | $(BIN)/uv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile torch==2.13.0
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.bench: | $(VENV)/.torch
+$(VENV)/.dev: | $(VENV)/.torch
 
 # A file for each extra marks it as installed. uv is many times faster, but only pip reads pip.conf.
-$(VENV)/.tf $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/uv
+$(VENV)/.tf $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[$*]' \
 		|| $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
 	@touch $@
