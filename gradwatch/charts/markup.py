@@ -1,42 +1,21 @@
 """The text of the dashboard and the report, as HTML. All that comes from files is escaped here."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import pandas as pd
 
 from gradwatch.chain.users_stages import spelt
 from gradwatch.charts.drawing.text import escape, number
 from gradwatch.checks import Finding
-from gradwatch.checks.finding import SEVERITIES
-from gradwatch.checks.wording import counted, opening, since
+from gradwatch.checks.verdict import kind_name, onset, verdict_of
+from gradwatch.checks.wording import counted
 from gradwatch.events.inspections import Origin
 from gradwatch.runs.outline import Outline, Phase
 
 # A question, its short answer and a remark.
 Fact = tuple[str, str, str]
 
-# Any other kind is spelled out: "damaged_file" becomes "Damaged file".
-_KIND_NAMES = {
-    "non_finite": "NaN or Inf",
-    "spike": "Gradient spike",
-    "exploding": "Exploding gradients",
-    "vanishing": "Vanishing gradients",
-    "dead": "Dead gradient",
-    "update_ratio": "Updates of the wrong size",
-    "scale_cancelled": "Scale cancelled by the optimizer",
-    "unmatched_pattern": "Pattern matches nothing",
-    "loss_scale": "Loss scale in trouble",
-    "clip_exceeded": "Clip does not hold",
-    "overlapping_writers": "Several writers at once",
-    "loss_mismatch": "Head, loss and targets do not fit",
-    "data_scale": "Data off scale",
-    "saturated": "Saturated units",
-    "loss_spike": "Loss out of control",
-}
-_TIMELESS = ("unmatched_pattern", "shadowed_pattern", "damaged_file", "overlapping_writers")
 # These tell levels apart where colour does not.
 _SIGNS = {"error": "✕", "warning": "!", "info": "i", "ok": "✓"}
 
@@ -85,14 +64,6 @@ STYLE = """
 """
 
 
-class Verdict(NamedTuple):
-    """A run's findings summed up, as plain text. `level` is a severity, or "ok"."""
-
-    level: str
-    answer: str
-    remark: str
-
-
 def title(name: str, outline: Outline) -> str:
     steps, unit = outline.steps, outline.step_unit
     facts = [f"{unit}s {steps[0]:,} to {steps[-1]:,}" if steps else "no steps"]
@@ -116,25 +87,10 @@ def verdict(findings: Sequence[Finding], outline: Outline) -> str:
     return _banner(level, body, "gw-verdict")
 
 
-def verdict_of(findings: Sequence[Finding], outline: Outline) -> Verdict:
-    """It claims no more than the data can show."""
-    counts = Counter(finding.severity for finding in findings)
-    nouns = {"error": "error", "warning": "warning", "info": "note"}
-    tally = ", ".join(counted(counts[level], nouns[level]) for level in SEVERITIES if counts[level])
-    tally += "." * bool(tally)
-    if findings and (worst := findings[0]).at_least("warning"):
-        when = _when(worst, ", ", outline.steps.start)
-        return Verdict(worst.severity, kind_name(worst.kind) + _place(worst) + when, tally)
-    if not (outline.steps and (outline.variables or outline.global_norm_tags)):
-        return Verdict("info", "No gradients to check", tally)
-    what = "Every recorded gradient" if outline.ours else "What this log holds of the gradients"
-    return Verdict("ok", "No problems found", f"{what} was checked. {tally}".strip())
-
-
 def finding(found: Finding) -> str:
     head = f"<strong>{kind_name(found.kind)}</strong>"
     follows = f" · follows from: {kind_name(found.follows)}" if found.follows else ""
-    when = f'<span class="gw-quiet">{escape(_when(found, " · "))}{follows}</span>'
+    when = f'<span class="gw-quiet">{escape(onset(found, " · "))}{follows}</span>'
     numbers = " · ".join(
         f"{key.replace('_', ' ')}: {number(value) if isinstance(value, float) else f'{value:,}'}"
         for key, value in found.evidence.items()
@@ -187,24 +143,6 @@ def chain(phase: Phase) -> str:
     return _div("chain", "<span>→</span>".join(links))
 
 
-def kind_name(kind: str) -> str:
-    return _KIND_NAMES.get(kind) or opening(kind.replace("_", " "))
-
-
-def _place(found: Finding) -> str:
-    """A replay knows better than the gradients, which blame the head for any forward NaN."""
-    if (origin := found.origin) and origin.where != "unknown":
-        return _inside(origin.part)
-    is_of_layers = "set_up" in found.evidence or not found.stat
-    names = found.layers if is_of_layers else found.variables
-    return _inside(names[0]) if names else ""
-
-
-def _inside(name: str) -> str:
-    """The layers of PyTorch's `Sequential` have only numbers for names."""
-    return f" in {'layer ' * name.replace('.', '').isdigit()}{name}"
-
-
 def _prose(text: str) -> str:
     """Escaped, and with what stands between backticks set as code."""
     return re.sub("`([^`]+)`", r"<code>\1</code>", escape(text))
@@ -215,16 +153,6 @@ def source(origin: Origin | None) -> str:
         return ""
     where = f'<span class="gw-quiet">{escape(origin.file_and_line)}</span>'
     return _div("source", f"{where}&ensp;<code>{escape(origin.source)}</code>")
-
-
-def _when(found: Finding, lead: str, start: int | None = None) -> str:
-    """`lead` and when it began, unless it has no step or has been so from the `start`."""
-    when = str(found.evidence.get("when", f"at step {found.step:,}"))
-    if found.kind in ("non_finite", "spike", "chain_changed"):
-        return lead + when
-    if found.kind in _TIMELESS or found.step == start:
-        return ""
-    return lead + (when if found.last_step == found.step else since(when))
 
 
 def _banner(level: str, body: str, extra: str = "") -> str:

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from gradwatch.charts import markup
 from gradwatch.charts.comparison import Medians
+from gradwatch.checks.verdict import kind_name
 from gradwatch.checks.wording import counted
 from gradwatch.comparing.summary import COLUMNS, VERDICTS
 from gradwatch.events.untrusted import printable
@@ -31,7 +31,7 @@ def runs_table(summary: pd.DataFrame) -> pd.DataFrame:
     """`summarize` for the eye: findings by the names that the Overview gives them."""
     table = summary[[*(name for name in summary if name != "message"), "message"]].copy()
     table["verdict"] = table["verdict"].map({name: f"{s} {name}" for name, s in _SIGNS.items()})
-    table["first_finding"] = table["first_finding"].map(markup.kind_name, na_action="ignore")
+    table["first_finding"] = table["first_finding"].map(kind_name, na_action="ignore")
     for name in (name for name, dtype in table.dtypes.items() if dtype.kind == "O"):
         table[name] = table[name].map(printable, na_action="ignore")
     for name in COLUMNS[2:]:

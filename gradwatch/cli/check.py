@@ -22,11 +22,11 @@ def check(
     ] = Level.error,
     tag: Tags = None,
 ) -> None:
-    """Say what is wrong with a run, or with each run under a folder.
+    """Say what is wrong with a run, or with each run under a folder, and rank those.
 
     Exits with 0 if nothing is as grave as --fail-on, 1 if something is, and 2 if it cannot tell.
     """
-    from gradwatch.report import findings
+    from gradwatch.report import findings, ranking
     from gradwatch.report.progress import Progress
 
     results = []
@@ -42,6 +42,8 @@ def check(
                     findings.print_findings(result)
     if as_json:
         typer.echo(findings.as_json(results))
+    elif len(results) > 1:
+        ranking.print_ranking(results)
     if all(result.is_empty for result in results):
         say(f"Error: The event files in {path} hold no steps to check.")
         raise typer.Exit(2)

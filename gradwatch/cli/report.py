@@ -27,7 +27,7 @@ def report(
             raise ValueError(f"A report is a web page: end the name of {output} in .html.")
         target = file_to_write(output)
         ranking = ranked(check_each(runs_at(path, tag), progress))
-        unread = [result for result, _ in ranking if result.error]
+        unread = [result for result in ranking if result.error]
         if unread and len(ranking) == 1:
             raise ValueError(unread[0].error)
         target.write_text(report_page(ranking, progress), encoding="utf-8")

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gradwatch.checks import Finding, diagnose
+from gradwatch.checks import diagnose
+from gradwatch.checks.verdict import verdict_of
 from gradwatch.comparing.metrics import metrics_of, validation_first
 from gradwatch.comparing.settings import Settings, differing, settings_of
 from gradwatch.runs import Run, find_runs, overview
@@ -51,12 +52,7 @@ def summary_of(run: Run) -> Summary:
         findings, outline = diagnose(run), overview.outline(run)
         if run.damage and not (outline.phases or outline.cuts or overview.scalar_tags(run)):
             return unreadable(f"None of its steps can be read: {run.damage[0].cause}.")
-        verdict = "ok" if outline.variables or outline.global_norm_tags else "unchecked"
-        first: Finding | None = next(iter(findings), None)
-        if first and first.at_least("warning"):
-            verdict = first.severity
-        elif not outline.steps:
-            verdict = "unchecked"
+        verdict, first = verdict_of(findings, outline).word, next(iter(findings), None)
         steps = run.steps()
         kind, message = (first.kind, first.message) if first else (None, None)
         return Summary(

@@ -12,16 +12,18 @@ from rich.padding import Padding
 from rich.text import Text
 
 from gradwatch.checks import Finding, diagnose
+from gradwatch.checks.verdict import Verdict, verdict_of
 from gradwatch.events.untrusted import printable
 from gradwatch.report.progress import Progress
 from gradwatch.runs import Run, overview
 
-_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "cyan"}
+STYLES = {"error": "bold red", "warning": "bold yellow", "info": "cyan", "ok": "green"}
 
 
 class Checked(NamedTuple):
     run: Run
     findings: Sequence[Finding]
+    verdict: Verdict
     is_empty: bool = False
     # Why the run could not be checked.
     error: str | None = None
@@ -33,11 +35,12 @@ def check_each(runs: Sequence[Run], progress: Progress) -> Iterator[Checked]:
         try:
             findings = diagnose(run)
         except (OSError, ValueError) as error:
-            yield Checked(run, [], error=str(error))
+            verdict = Verdict("error", "Could not be read", str(error).replace(run.path, run.name))
+            yield Checked(run, [], verdict, error=str(error))
         else:
             outline = overview.outline(run)
             is_empty = not (outline.phases or outline.cuts or overview.scalar_tags(run))
-            yield Checked(run, findings, is_empty)
+            yield Checked(run, findings, verdict_of(findings, outline), is_empty)
 
 
 def print_findings(result: Checked) -> None:
@@ -51,16 +54,21 @@ def print_findings(result: Checked) -> None:
         else:
             console.print(Text(" " * indent) + text, soft_wrap=True)
 
-    counts = Counter(finding.severity for finding in result.findings)
-    tally = [f"{n} {level}{'s' * (n > 1 and level != 'info')}" for level, n in counts.items()]
     nothing = "no steps to check" if result.is_empty else "no findings"
-    line(0, (result.run.name, "bold"), (f": {', '.join(tally) or nothing}", ""))
+    line(0, (result.run.name, "bold"), (f": {tally(result.findings) or nothing}", ""))
     for finding in result.findings:
-        line(2, (finding.severity, _STYLES[finding.severity]), (f" {finding.kind}", "bold"))
+        line(2, (finding.severity, STYLES[finding.severity]), (f" {finding.kind}", "bold"))
         line(4, (finding.message, ""))
         line(4, (finding.advice, "italic"))
     for notice in overview.outline(result.run).notices:
         line(2, (notice, "dim"))
+
+
+def tally(findings: Sequence[Finding]) -> str:
+    counts = Counter(finding.severity for finding in findings)
+    return ", ".join(
+        f"{n} {level}{'s' * (n > 1 and level != 'info')}" for level, n in counts.items()
+    )
 
 
 def as_json(results: Sequence[Checked]) -> str:

@@ -22,7 +22,6 @@ from gradwatch.checks import Finding
 from gradwatch.report.evidence import chart, evidence_of, layers_of_run
 from gradwatch.report.findings import Checked
 from gradwatch.report.progress import Progress
-from gradwatch.report.ranking import Ranked, ranking_table
 from gradwatch.runs import Run, overview
 from gradwatch.runs.reduce.chains import chains
 
@@ -61,9 +60,9 @@ _DRAW = """
 """
 
 
-def report_page(ranking: Sequence[Ranked], progress: Progress) -> str:
+def report_page(ranking: Sequence[Checked], progress: Progress) -> str:
     """The page holds no path of this machine, so it can be sent on."""
-    drawn = [result for result, _ in ranking if result.error is None][:MAX_DRAWN]
+    drawn = [result for result in ranking if result.error is None][:MAX_DRAWN]
     sections = "".join(
         f'<section id="run-{index}">{"".join(_section(run, drawn[index].findings))}</section>'
         for index, run in enumerate(progress.each("Drawing", [result.run for result in drawn]))
@@ -73,7 +72,7 @@ def report_page(ranking: Sequence[Ranked], progress: Progress) -> str:
         "default-src 'none'; style-src 'unsafe-inline'; img-src data: blob:; "
         f"script-src {' '.join(map(_fingerprint, scripts))}"
     )
-    subject = escape(ranking[0].result.run.name) if len(ranking) == 1 else f"{len(ranking):,} runs"
+    subject = escape(ranking[0].run.name) if len(ranking) == 1 else f"{len(ranking):,} runs"
     return (
         '<!doctype html><html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -91,13 +90,28 @@ def _header(subject: str) -> str:
     return f'<header><h1>Gradient report: {subject}</h1><p class="gw-quiet">{date}</p></header>'
 
 
-def _contents(ranking: Sequence[Ranked], drawn: Sequence[Checked]) -> str:
-    levels = Counter(verdict.level for _, verdict in ranking)
+def _contents(ranking: Sequence[Checked], drawn: Sequence[Checked]) -> str:
+    levels = Counter(result.verdict.level for result in ranking)
     remark = f"{levels['error']:,} with errors, and {levels['warning']:,} more with warnings."
     if len(drawn) < len(ranking):
         remark += f" The worst {len(drawn)} are drawn below. For another, report on its own folder."
     heading = markup.heading(f"{len(ranking):,} runs, worst first", remark)
-    return f"<nav>{heading}<div>{ranking_table(ranking, drawn)}</div></nav>"
+    return f"<nav>{heading}<div>{_ranking_table(ranking, drawn)}</div></nav>"
+
+
+def _ranking_table(ranking: Sequence[Checked], drawn: Sequence[Checked]) -> str:
+    """The runs in `drawn` link to their sections."""
+    anchors = {result.run: f"#run-{index}" for index, result in enumerate(drawn)}
+    rows = ["<th></th><th>Run</th><th>Verdict</th><th></th>"]
+    for rank, (run, _, (level, answer, remark), *_) in enumerate(ranking, 1):
+        name = escape(run.name)
+        name = f'<a href="{anchors[run]}">{name}</a>' if run in anchors else name
+        rows.append(
+            f'<td class="gw-quiet">{rank}</td><td>{name}</td>'
+            f'<td class="gw-{level}">{markup.sign(level)}{escape(answer)}</td>'
+            f'<td class="gw-quiet">{escape(remark)}</td>'
+        )
+    return f'<table class="gw-table">{"".join(f"<tr>{row}</tr>" for row in rows)}</table>'
 
 
 def _section(run: Run, findings: Sequence[Finding]) -> Iterator[str]:

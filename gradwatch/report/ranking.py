@@ -1,47 +1,49 @@
-"""Orders the runs of a report, worst first, and makes the table of them that opens it."""
+"""Orders checked runs, worst first, and prints the table with which `gradwatch check` ends."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable
 
-from gradwatch.charts import markup
-from gradwatch.charts.drawing.text import escape
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
 from gradwatch.checks.finding import SEVERITIES
-from gradwatch.report.findings import Checked
-from gradwatch.runs import overview
+from gradwatch.events.untrusted import printable
+from gradwatch.report.findings import STYLES, Checked, tally
+
+# In a pipe or a CI log, a row stays whole so that grep works.
+_UNLIMITED = 1 << 16
 
 
-class Ranked(NamedTuple):
-    result: Checked
-    verdict: markup.Verdict
-
-
-def ranked(results: Iterable[Checked]) -> list[Ranked]:
+def ranked(results: Iterable[Checked]) -> list[Checked]:
     """Unreadable runs come first, and then those with more errors, warnings and notes."""
-    return sorted((Ranked(r, _verdict(r)) for r in results), key=_gravity, reverse=True)
+    return sorted(results, key=_gravity, reverse=True)
 
 
-def ranking_table(ranking: Sequence[Ranked], drawn: Sequence[Checked]) -> str:
-    """The runs in `drawn` link to their sections."""
-    anchors = {result.run: f"#run-{index}" for index, result in enumerate(drawn)}
-    rows = ["<th></th><th>Run</th><th>Verdict</th><th></th>"]
-    for rank, ((run, *_), (level, answer, remark)) in enumerate(ranking, 1):
-        name = escape(run.name)
-        name = f'<a href="{anchors[run]}">{name}</a>' if run in anchors else name
-        rows.append(
-            f'<td class="gw-quiet">{rank}</td><td>{name}</td>'
-            f'<td class="gw-{level}">{markup.sign(level)}{escape(answer)}</td>'
-            f'<td class="gw-quiet">{escape(remark)}</td>'
-        )
-    return f'<table class="gw-table">{"".join(f"<tr>{row}</tr>" for row in rows)}</table>'
+def print_ranking(results: Iterable[Checked]) -> None:
+    ranking = ranked(results)
+    table = Table(
+        Column("#", justify="right", no_wrap=True, style="dim"),
+        Column("Run", overflow="fold"),
+        Column("Verdict", no_wrap=True),
+        Column("Summary", overflow="fold"),
+        box=None,
+        pad_edge=False,
+    )
+    for rank, (run, findings, verdict, _, error) in enumerate(ranking, 1):
+        word = Text("unreadable" if error else verdict.word, STYLES[verdict.level])
+        summary = verdict.answer + f" ({tally(findings)})" * bool(findings)
+        # `Text` takes no markup.
+        table.add_row(str(rank), Text(printable(run.name)), word, Text(printable(summary)))
+    console = Console()
+    if not console.is_terminal:
+        console.width = _UNLIMITED
+    console.print(Text(f"\n{len(ranking):,} runs, worst first:", "bold"))
+    for line in console.render_lines(table, pad=False):
+        row = Text.assemble(*((part.text, part.style or "") for part in line))
+        row.rstrip()
+        console.print(row)
 
 
-def _verdict(result: Checked) -> markup.Verdict:
-    run = result.run
-    if result.error is None:
-        return markup.verdict_of(result.findings, overview.outline(run))
-    return markup.Verdict("error", "Could not be read", result.error.replace(run.path, run.name))
-
-
-def _gravity(entry: Ranked) -> list[int]:
-    severities = [finding.severity for finding in entry.result.findings]
-    return [entry.result.error is not None, *map(severities.count, SEVERITIES)]
+def _gravity(result: Checked) -> list[int]:
+    severities = [finding.severity for finding in result.findings]
+    return [result.error is not None, *map(severities.count, SEVERITIES)]

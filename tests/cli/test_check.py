@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import typer
+from rich.text import Text
 from typer.testing import CliRunner
 
 import gradwatch as gw
@@ -53,11 +54,32 @@ def test_the_exit_code(runs, name, options, code):
 
 
 def test_each_run_of_a_folder_gets_its_verdict(runs):
-    lines = run(runs).stdout.splitlines()
+    lines = run(runs).stdout.partition("\n\n")[0].splitlines()
     verdicts = [line for line in lines if not line.startswith(" ")]
     assert verdicts == ["broken: 1 error", "healthy: no findings", "typo: 1 warning"]
     assert "step 60" in lines[2]
     assert "'dense_1/kernel'" in lines[2]
+
+
+def test_a_folder_ends_with_its_runs_ranked_and_one_run_does_not(runs):
+    write_log(runs / "plain", {"loss": [2.0]})
+    assert run(runs, COLUMNS="30").stdout.partition("\n\n")[2].splitlines() == [
+        "4 runs, worst first:",
+        "#  Run      Verdict    Summary",
+        "1  broken   error      NaN or Inf in dense_1/kernel, at step 60 (1 error)",
+        "2  typo     warning    Pattern matches nothing (1 warning)",
+        "3  healthy  ok         No problems found",
+        "4  plain    unchecked  No gradients to check",
+    ]
+    assert "worst first" not in run(runs / "broken").stdout
+
+
+def test_a_narrow_terminal_folds_the_table_and_cuts_nothing(runs):
+    write_run(runs / ("x" * 90), steady())
+    output = run(runs, FORCE_COLOR="1", COLUMNS="44").stdout.partition("worst first")[2]
+    lines = Text.from_ansi(output).plain.splitlines()
+    assert max(map(len, lines)) <= 44
+    assert "".join(lines).count("x") == 90
 
 
 def test_json_lists_the_findings_of_all_runs(runs):
@@ -94,7 +116,8 @@ def test_tag_patterns_add_up(tmp_path):
 def test_names_stay_text(tmp_path, options, environment):
     name = "[red]a[/nothing]:smile:\x1b[2J\x1b]0;title\x07\x9b\u202e"
     write_run(tmp_path / "[bold]run\x1b[2J", steady(20, 1) * np.nan, names=[name])
+    write_run(tmp_path / "other", steady(20, 1))
     output = run(tmp_path, *options, **environment).output
-    assert "[red]a[/nothing]:smile:" in output
-    assert "[bold]run" in output
+    assert "[red]a[/nothing]:smile:" in output.rpartition("worst first")[2]
+    assert "[bold]run" in output.rpartition("worst first")[2]
     assert not any(code in output for code in ("\x1b[2J", "\x1b]", "\x07", "\x9b", "\u202e"))
