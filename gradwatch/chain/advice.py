@@ -6,14 +6,30 @@ from gradwatch.chain import processors as p
 from gradwatch.chain.equality import same_chain
 from gradwatch.chain.plan import Rule, Stage, complaint, make_plan
 from gradwatch.chain.problems import listing, tell, warn
+from gradwatch.chain.wrappers import label
 
 Chain = tuple[p.GradientProcessor, ...]
 
 
+def check_taps(attachments: Sequence[Chain], chain: Chain) -> None:
+    """Raise if `chain` names a tap as another of the `attachments` does."""
+    others = [stage for old in attachments if not same_chain(old, chain) for stage in old]
+    make_plan([*chain, *others], [])
+
+
+def add_wrapper(attachments: list[Chain], stage: p.GradientProcessor) -> None:
+    """Put a wrapper such as `AccumGradOptimizer` around the others, even around its equal."""
+    if attachments and same_chain(attachments[0], (stage,)):
+        warn(
+            f"An equal {label(stage)} is already attached to this optimizer, "
+            "and the two now nest. If a cell ran twice, call gradwatch.detach(optimizer) first."
+        )
+    attachments.insert(0, (stage,))
+
+
 def add_chain(attachments: list[Chain], chain: Chain) -> bool:
     """Put `chain` before the others, or in the place of its equal. Returns whether it is new."""
-    others = [stage for old in attachments if not same_chain(old, chain) for stage in old]
-    make_plan([*chain, *others], [])  # refuses equal tap names
+    check_taps(attachments, chain)
     twin = next((i for i, old in enumerate(attachments) if same_chain(old, chain)), None)
     if twin is None:
         attachments.insert(0, chain)

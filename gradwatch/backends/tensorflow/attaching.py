@@ -9,11 +9,9 @@ from gradwatch.backends.tensorflow.optimizers.adapter import Adapter
 from gradwatch.backends.tensorflow.optimizers.keras3 import KerasAdapter
 from gradwatch.backends.tensorflow.stale import renew_traces
 from gradwatch.chain import processors as p
-from gradwatch.chain.advice import Chain, add_chain
-from gradwatch.chain.equality import same_chain
-from gradwatch.chain.plan import make_plan
+from gradwatch.chain.advice import Chain, add_chain, add_wrapper, check_taps
 from gradwatch.chain.problems import warn
-from gradwatch.chain.wrappers import Accumulate, AfterUpdate, label
+from gradwatch.chain.wrappers import Accumulate, AfterUpdate
 
 _Same = TypeVar("_Same")
 
@@ -55,20 +53,13 @@ def prepare(optimizer: Optimizer, chain: Chain, model: Model) -> tuple[Hook, Ada
             "This optimizer already has gradient_accumulation_steps. "
             "Use either that or AccumGradOptimizer, with the product of the two counts."
         )
-    hook = Hook.find(optimizer)
-    others = [old for old in hook.attachments if not same_chain(old, chain)] if hook else []
-    make_plan([*chain, *(stage for old in others for stage in old)], [])  # refuses equal tap names
+    check_taps(hook.attachments if (hook := Hook.find(optimizer)) else [], chain)
     return Hook.install(optimizer, model)
 
 
 def wrap(optimizer: _Same, stage: Accumulate | AfterUpdate) -> _Same:
     hook, adapter = prepare(optimizer, (stage,), None)
-    if hook.attachments and same_chain(hook.attachments[0], (stage,)):
-        warn(
-            f"An equal {label(stage)} is already attached to this optimizer, "
-            "and the two now nest. If a cell ran twice, call gradwatch.detach(optimizer) first."
-        )
-    hook.attachments.insert(0, (stage,))
+    add_wrapper(hook.attachments, stage)
     _warn_if_traced(adapter, "without this wrapper")
     return optimizer
 

@@ -6,11 +6,8 @@ import torch
 
 from gradwatch.backends.torch import support
 from gradwatch.backends.torch.hook import Hook
-from gradwatch.chain.advice import Chain, add_chain
-from gradwatch.chain.equality import same_chain
-from gradwatch.chain.plan import make_plan
-from gradwatch.chain.problems import warn
-from gradwatch.chain.wrappers import Accumulate, AfterUpdate, label
+from gradwatch.chain.advice import Chain, add_chain, add_wrapper, check_taps
+from gradwatch.chain.wrappers import Accumulate, AfterUpdate
 
 _Same = TypeVar("_Same")
 
@@ -24,12 +21,7 @@ def attach(optimizer: _Same, chain: Chain, model: object) -> _Same:
 
 def wrap(optimizer: _Same, stage: Accumulate | AfterUpdate) -> _Same:
     hook = prepare(optimizer, (stage,), None)
-    if hook.attachments and same_chain(hook.attachments[0], (stage,)):
-        warn(
-            f"An equal {label(stage)} is already attached to this optimizer, "
-            "and the two now nest. If a cell ran twice, call gradwatch.detach(optimizer) first."
-        )
-    hook.attachments.insert(0, (stage,))
+    add_wrapper(hook.attachments, stage)
     hook.rebuild()
     return optimizer
 
@@ -54,7 +46,5 @@ def prepare(optimizer: object, chain: Chain, model: object) -> Hook:
             "AccumGradOptimizer cannot wrap LBFGS, which asks for new gradients within one step. "
             "Sum the micro-batches inside its closure."
         )
-    hook = Hook.find(inner)
-    others = [old for old in hook.attachments if not same_chain(old, chain)] if hook else []
-    make_plan([*chain, *(stage for old in others for stage in old)], [])  # refuses equal tap names
+    check_taps(hook.attachments if (hook := Hook.find(inner)) else [], chain)
     return Hook.install(inner, module)
