@@ -69,8 +69,3 @@ def buckets(sample: Floats, low: float, high: float) -> Floats:
     chosen = (np.where(finite, places, 0) * SUMMARY_BUCKETS).astype(np.int64)
     counts = np.bincount(np.minimum(chosen, SUMMARY_BUCKETS - 1)[finite], minlength=SUMMARY_BUCKETS)
     return counts.astype(np.float64)
-
-
-def totals(stat: Stat, rows: Floats) -> Floats:
-    """The total that `stat` asks for, of each row of elements."""
-    return Joined(np.ravel(rows), [rows.shape[1]] * len(rows)).totals(stat)

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch.nn import Module
 
-from gradwatch.backends.torch import internals
 from gradwatch.backends.torch.backend import TorchBackend
 from gradwatch.backends.torch.hook import Hook
 from gradwatch.backends.torch.inspection.rerun.reach import Reach
+from gradwatch.backends.torch.names import module_paths
 from gradwatch.chain.advice import Chain
 
-_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 # Outside training they run a fused kernel, unless something listens.
 _FUSED = (
     torch.nn.MultiheadAttention,
@@ -31,7 +30,7 @@ class Scene:
         if self.model is None:
             self.model = max(modules, key=self._trained_in, default=None)
         # A module's path is None if it is the model itself, or no part of it.
-        self.paths = {} if self.model is None else _paths(self.model)
+        self.paths = {} if self.model is None else module_paths(self.model)
         self.paths |= {module: None for module in modules if module not in self.paths}
 
     def _trained_in(self, module: Module) -> int:
@@ -53,21 +52,6 @@ class Scene:
             for own in (module.named_parameters, module.named_buffers)
             for name, tensor in own(recurse=False)
         }
-
-
-def _paths(model: Module) -> dict[Module, str | None]:
-    """As in `named_modules`, less what wrappers add, so that they agree with parameters' names."""
-    wrappers = {path for path, module in model.named_modules() if isinstance(module, _PARALLEL)}
-    paths = {}
-    for path, module in model.named_modules():
-        parts = path.split(".")
-        own = [
-            part
-            for depth, part in enumerate(parts)
-            if part not in internals.WRAPPER_NAMES and ".".join(parts[:depth]) not in wrappers
-        ]
-        paths[module] = ".".join(own) or None
-    return paths
 
 
 def chain_of(backend: TorchBackend) -> Chain:
