@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self, TypeAlias
 # A tensor of whichever framework is training.
 Array: TypeAlias = Any
 # That framework's elementwise functions, under NumPy's names: `abs`, `clip`, `isinf`, `isnan`,
-# `not_equal`, `sign`, `sqrt` and `where`.
+# `not_equal`, `sign`, `sqrt` and `where`. `spikes` lists the few more that it needs.
 Math: TypeAlias = Any
 
 

@@ -26,6 +26,7 @@ __all__ = [
     "PrintGradient",
     "ScaleGradient",
     "ScaleUpdate",
+    "SkipSpikes",
     "SummaryGradient",
     "ValueClip",
     "WeightDecay",
@@ -206,6 +207,23 @@ class CheckGradient(GradientProcessor):
     def __init__(self, action: str = "raise", *, max_consecutive: int = 20) -> None:
         self.action = arguments.one_of(action, ("raise", "skip"), "CheckGradient's action")
         self.max_consecutive = arguments.whole(max_consecutive, "CheckGradient's max_consecutive")
+
+
+class SkipSpikes(GradientProcessor):
+    """Skip an update whose global norm is over `factor` times that of the last `window` steps.
+
+    After `max_consecutive` skips in a row, the new level is accepted. Put it before any clip.
+    """
+
+    def __init__(self, factor: float = 10.0, window: int = 100, max_consecutive: int = 10) -> None:
+        self.factor = arguments.number(factor, "SkipSpikes's factor")
+        if self.factor <= 1:
+            raise ValueError(
+                f"SkipSpikes's factor must be above 1, but got {factor!r}. It is how many times "
+                "the usual norm a spike is, such as 10."
+            )
+        self.window = arguments.whole(window, "SkipSpikes's window")
+        self.max_consecutive = arguments.whole(max_consecutive, "SkipSpikes's max_consecutive")
 
 
 class SummaryGradient(GradientProcessor):

@@ -10,7 +10,9 @@ from gradwatch.chain.plan import Stage, complaints, is_builtin, make_plan
 from gradwatch.chain.problems import warn
 
 _Gradients = TypeVar("_Gradients", bound=Gradients)
-_NEED_AN_OPTIMIZER = (p.CheckGradient, p.ScaleUpdate, p.SummaryGradient, p.PrintGradient)
+_NEED_AN_OPTIMIZER = (
+    p.CheckGradient, p.SkipSpikes, p.ScaleUpdate, p.SummaryGradient, p.PrintGradient,
+)  # fmt: skip
 
 
 def run_stage(processor: p.GradientProcessor, stage: Stage, grads: _Gradients) -> _Gradients:

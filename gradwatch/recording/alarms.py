@@ -88,7 +88,8 @@ class Alarms:
                 self.explain(self._first, None)
         if self.awaits_replay:
             self._note_beginning(steps, finite)
-        for row in np.flatnonzero(facts["check"] >= 0).tolist():
+        # A skipped spike names its stage too, but has no streak.
+        for row in np.flatnonzero((facts["check"] >= 0) & (facts["streak"] > 0)).tolist():
             check = int(facts["check"][row])
             if facts["streak"][row] == 1 or check not in self._streaks:
                 self._streaks[check] = Failure.at(steps, row)

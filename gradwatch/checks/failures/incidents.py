@@ -18,6 +18,7 @@ from gradwatch.runs.reduce.streaming import chain_norms
 MAX_TRACED = 50
 # A non-finite gradient that enters one of these is still so when it leaves.
 _PASS_IT_ON = {
+    "SkipSpikes",
     *("CheckGradient", "SummaryGradient", "PrintGradient", "FilterNoneGrad", "WeightDecay"),
     *("GlobalNormClip", "NormClip", "AverageNormClip", "global_clipnorm", "clipnorm"),
 }
