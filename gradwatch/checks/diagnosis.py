@@ -27,10 +27,18 @@ def diagnose(run: Run) -> Findings:
         raise TypeError(
             f"diagnose needs a Run, not {type(run).__name__}: write diagnose(open_run(path))."
         )
-    phases = timelines(run)
-    found = [finding for given in _phase_inputs(phases) for finding in _check(given)]
-    found += _check(WholeRun(run, outline(run), phases, found))
-    return Findings(in_order(found, outline(run).overlapping))
+    return Findings(in_order(unordered(run, timelines(run)), outline(run).overlapping))
+
+
+def unordered(
+    run: Run, phases: Sequence[Timeline], before: Sequence[Timeline] = ()
+) -> list[Finding]:
+    """What each check finds in `phases`. Those `before` them only show where the loss began."""
+    keys = {(own.phase.attempt, own.phase.first_step) for own in phases}
+    inputs = _phase_inputs([*before, *phases])
+    chosen = (given for given in inputs if (given.phase.attempt, given.phase.first_step) in keys)
+    found = [finding for given in chosen for finding in _check(given)]
+    return found + _check(WholeRun(run, outline(run), phases, found))
 
 
 def _check(given: WholeRun | Timeline) -> list[Finding]:

@@ -300,6 +300,14 @@ def spans(marked: Records) -> list[slice]:
     return [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
 
 
+def after_gaps(steps: Records, rows: int) -> Records:
+    """Marks that many rows after each long gap in `steps`. What lies before it is no baseline."""
+    marked, strides = np.zeros(len(steps), bool), np.diff(steps)
+    for row in np.flatnonzero(strides > rows * max(1, np.median(strides))) if len(strides) else ():
+        marked[row + 1 : row + 1 + rows] = True
+    return marked
+
+
 def medians(grid: Floats) -> Floats:
     """The median of each column's values that are not NaN, or NaN if it has none."""
     known = ~np.isnan(grid).all(axis=0)

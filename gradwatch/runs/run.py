@@ -216,6 +216,12 @@ def snapshot(run: Run) -> Snapshot:
     return run._snapshot
 
 
+def narrow(run: Run) -> None:
+    """Once it has grown, the run holds only its first steps, its latest ones and the new ones."""
+    with run._lock:
+        run._files.narrow()
+
+
 def forget(run: Run) -> None:
     """Free what a run has read. It reads its files again when it is next used."""
     with run._lock:

@@ -13,7 +13,7 @@ from gradwatch.checks.inputs import SoundPhase
 from gradwatch.checks.progress import Progress
 from gradwatch.checks.registry import Check
 from gradwatch.checks.rules.clipping import suggested_clip
-from gradwatch.checks.timeline import MIN_STEPS, Curve, Timeline, spans
+from gradwatch.checks.timeline import MIN_STEPS, Curve, Timeline, after_gaps, spans
 from gradwatch.checks.wording import batches, counted, layer_of, opening, times
 
 # A spike is this many times the median of the points before it, and this many deviations above
@@ -85,6 +85,7 @@ def _find(curve: Curve) -> Iterator[_Spike]:
     deviation = (earlier.quantile(_UPPER).bfill().to_numpy() - middle) / _UPPER_DEVIATIONS
     high = logs - middle > np.maximum(np.log(JUMP), DEVIATIONS * deviation)
     high[:MIN_STEPS] &= (logs - np.maximum(middle, logs[:1]))[:MIN_STEPS] > np.log(EARLY_JUMP)
+    high &= ~after_gaps(steps, WINDOW)
     record = np.maximum.accumulate(np.where(high, 0, norms))
     for rows in spans(high):
         peak, usual = rows.start + int(np.argmax(norms[rows])), np.exp(middle[rows.start])

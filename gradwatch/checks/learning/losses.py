@@ -12,7 +12,7 @@ from gradwatch.checks.inputs import SoundPhase
 from gradwatch.checks.progress import LEARNED
 from gradwatch.checks.rates import Rates
 from gradwatch.checks.registry import Check
-from gradwatch.checks.timeline import MIN_STEPS, spans
+from gradwatch.checks.timeline import MIN_STEPS, after_gaps, spans
 from gradwatch.checks.wording import batches, counted, opening, since
 
 # A jump is this many times the median before it, and this many deviations above it on a log scale.
@@ -107,7 +107,7 @@ def _jump(timeline: SoundPhase) -> Finding | None:
         *(moves.rolling(n, min_periods=MIN_STEPS - 1).median().to_numpy() for n in (WINDOW, 20))
     )
     high = losses > level * np.maximum(JUMP, np.exp(np.minimum(50, DEVIATIONS * noise)))
-    high &= losses - level > RISE * abs(progress.origin)
+    high &= (losses - level > RISE * abs(progress.origin)) & ~after_gaps(steps, 2 * MIN_STEPS)
     ordinary = pd.Series(np.where(high, 0, losses)).rolling(2 * MIN_STEPS, min_periods=1).max()
     jumps = [r for r in spans(high) if losses[r].max() > RECORD * ordinary[r.start]]
     jumps = [r for r in jumps if r.stop > r.start + 1 or not ends_epoch(timeline, steps[r.start])]

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -70,6 +71,8 @@ class Contents:
     cuts: list[Cut] = field(default_factory=list)
     damage: list[Damage] = field(default_factory=list)
     starts: list[SessionStart] = field(default_factory=list)
+    # False once blocks have been forgotten, so that a gap in the steps is no fault of the file.
+    is_whole: bool = True
 
 
 class _TagIds(dict[bytes, int]):
@@ -110,6 +113,10 @@ class EventReader:
         contents.tags = tuple(tag.decode(errors="replace") for tag in self._tag_ids)
         contents.damage = sorted(contents.damage + tail)
         return contents
+
+    def keep(self, choose: Callable[[Contents], Contents]) -> None:
+        """Of what has been read, later reads give only what `choose` returns."""
+        self._found = choose(self._found)
 
     def _last_bytes(self) -> bytes:
         size = min(self._offset, _FINGERPRINT_BYTES)

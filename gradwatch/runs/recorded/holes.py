@@ -46,6 +46,8 @@ class _Written(NamedTuple):
 def holes(run: Run) -> list[Hole]:
     """In step order. Left out are steps that a later attempt took again, or that damage cost."""
     state = snapshot(run)
+    if not all(file.contents.is_whole for file in state.files):
+        return []
     attempts = [_written(file) for file in state.files if file.ours]
     found: list[Hole] = []
     before: _Written | None = None

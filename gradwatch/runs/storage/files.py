@@ -13,6 +13,7 @@ from gradwatch.events.records.reader import Contents, EventReader
 from gradwatch.runs.cache import remember
 from gradwatch.runs.storage.discovery import Listing, Member, list_folder
 from gradwatch.runs.storage.places import Entry, Place, locate
+from gradwatch.runs.storage.window import windowed
 
 _MAX_FOLDERS_TRIED = 20
 _serials = itertools.count()
@@ -124,6 +125,13 @@ class RunFiles:
                 self._followed[address] = known
         read = {(known.entry, known.file.serial) for known in self._followed.values()}
         return read, list(self.lost.values()), self._unwritten
+
+    def narrow(self) -> None:
+        """Forget all but the first and the latest of each file, from the next refresh on."""
+        for address, known in self._followed.items():
+            known.reader.keep(windowed)
+            file = replace(known.file, contents=windowed(known.file.contents))
+            self._followed[address] = replace(known, file=file)
 
     def runs_inside(self) -> list[str]:
         """The subfolders that are other runs. This looks only one level down, and not at many."""
