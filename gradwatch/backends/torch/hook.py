@@ -29,7 +29,7 @@ class Observer(Protocol):
     # It turns an error into a warning.
     harmless: AbstractContextManager[None]
 
-    def decide(self, grads: Gradients, found_inf: Tensor | None, *, overflow: bool) -> Decision: ...
+    def decide(self, loss_scale: Tensor | None, overflow: Tensor | bool) -> Decision: ...
 
     def finish(self, decision: Decision) -> None: ...
 
@@ -52,6 +52,8 @@ class Hook:
         self._depth = 0
         self._decision: Decision | None = None
         self._hidden: list[tuple[Tensor, Tensor]] = []
+        # The `found_inf` that we lent the optimizer, and that which it had.
+        self._lent: tuple[Tensor, Tensor | None] | None = None
         self._handles = [
             optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)),
             optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)),
@@ -77,6 +79,7 @@ class Hook:
 
     def remove_if_idle(self) -> None:
         if not (self.attachments or self.is_claimed):
+            self._take_back()
             for handle in self._handles:
                 handle.remove()
             vars(self.optimizer).pop(_ATTRIBUTE, None)
@@ -125,6 +128,7 @@ class Hook:
         if is_nested:
             return None
         self._decision, self._hidden = None, []
+        self._take_back()
         if callable(closure := kwargs.get("closure")):
             return args, kwargs | {"closure": self._followed(closure)}
         if len(args) > 1 and callable(args[1]):
@@ -154,6 +158,7 @@ class Hook:
                 return
             if self.pipeline.chain:
                 self._decision = decision = self._decide()
+                self._skip_if_spike(decision)
                 self._hand_over(decision.gradients if decision.outcome == Outcome.APPLIED else None)
             elif self.observer:
                 with self.observer.harmless:
@@ -162,11 +167,31 @@ class Hook:
     def _decide(self) -> Decision:
         """A fused optimizer gets the gradients still scaled, and skips an overflow by itself."""
         own = vars(self.optimizer)
-        grads, found_inf = self.gradients(own.get("grad_scale")), own.get("found_inf")
-        overflow = self.pipeline.must_know_overflow and found_inf is not None and bool(found_inf)
+        loss_scale, found_inf = own.get("grad_scale"), own.get("found_inf")
+        overflow = False if found_inf is None else found_inf
         if self.observer:
-            return self.observer.decide(grads, found_inf, overflow=overflow)
-        return self.pipeline.decide(grads, None, overflow=overflow)
+            return self.observer.decide(loss_scale, overflow)
+        return self.pipeline.decide(self.gradients(loss_scale), None, overflow)
+
+    def _skip_if_spike(self, decision: Decision) -> None:
+        """A fused optimizer takes a spike for an overflow, and so needs no word from the host."""
+        if decision.spike is None or decision.outcome != Outcome.APPLIED:
+            return
+        if decision.afterwards or not support.can_skip_on_device(self.optimizer):
+            decision.skips_spike()
+            return
+        ours, theirs = (decision.spike >= 0).float(), vars(self.optimizer).get("found_inf")
+        if isinstance(theirs, Tensor):
+            ours = ours.to(theirs.device) + theirs
+        self._lent, self.optimizer.found_inf = (ours, theirs), ours
+
+    def _take_back(self) -> None:
+        if self._lent:
+            (ours, theirs), own, self._lent = self._lent, vars(self.optimizer), None
+            if own.get("found_inf") is ours and theirs is None:
+                del own["found_inf"]
+            elif own.get("found_inf") is ours:
+                own["found_inf"] = theirs
 
     def _hand_over(self, grads: Gradients | None) -> None:
         """An optimizer passes over a parameter with no `.grad`. Zeros would still move it."""
@@ -199,6 +224,7 @@ class Hook:
             return
         decision, self._decision = self._decision, None
         self._show()
+        self._take_back()
         with torch.no_grad():
             self.pipeline.finish(decision)
             if self.observer:

@@ -47,8 +47,10 @@ class Entry:
     is_touched: bool = False
     # A fused optimizer decides on the device whether to skip.
     found_inf: Tensor | float = 0.0
+    # The stage of a `SkipSpikes` that skips this call, or -1.
+    spike: Tensor | float = -1.0
     # The stage of a check that failed, its failures in a row, and whether that is its limit.
-    check: tuple[int, int, bool] = (-1, 0, False)
+    check: tuple[int, int, bool] | None = None
     weights: WeightDetails | None = None
     summaries: dict[int, Summaries] = field(default_factory=dict)
     call: int = 0

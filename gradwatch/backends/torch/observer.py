@@ -76,7 +76,8 @@ class StepObserver:
         self._keep_if_failed(entry, raw.loss_scale)
         self._journal.close(entry, Outcome.OVERFLOW, self._hook.pipeline.dropped)
 
-    def decide(self, grads: Gradients, found_inf: Tensor | None, *, overflow: bool) -> Decision:
+    def decide(self, loss_scale: Tensor | None, overflow: Tensor | bool) -> Decision:
+        grads = self._hook.gradients(loss_scale)
         raw, self._raw = self._raw, None
         if raw and raw.was_offered():
             self._raw, raw = raw, None
@@ -91,8 +92,8 @@ class StepObserver:
         self._entry = entry = self._journal.open(
             pipeline.chain, raw.look, grads, self._rate(), raw.loss_scale, is_touched=is_touched
         )
-        entry.found_inf = 0.0 if found_inf is None else found_inf.clone()
-        decision = pipeline.decide(grads, entry, overflow=overflow)
+        entry.found_inf = overflow.clone() if isinstance(overflow, Tensor) else 0.0
+        decision = pipeline.decide(grads, entry, overflow)
         self._journal.seal(entry)
         self._keep_if_failed(entry, raw.loss_scale)
         return decision

@@ -8,11 +8,12 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from gradwatch.backends.torch.gradients import Gradients
 from gradwatch.backends.torch.journal import Entry
-from gradwatch.backends.torch.stages import Accumulator, Guard
+from gradwatch.backends.torch.stages import Accumulator, Guard, SpikeJudge
 from gradwatch.chain import processors as p
 from gradwatch.chain.advice import Advice, Chain
 from gradwatch.chain.plan import Stage, make_plan
@@ -32,6 +33,16 @@ class Decision:
     rescaled: list[tuple[Tensor, float, Tensor]] = field(default_factory=list)
     # Each function to call after the update, with the variables that reached it.
     afterwards: list[tuple[AfterUpdate, list[Tensor]]] = field(default_factory=list)
+    # On the device: the stage that found a spike, or -1. The outcome does not yet allow for it.
+    spike: Tensor | None = None
+
+    def skips_spike(self) -> bool:
+        """Wait for the device to tell, and mend the outcome."""
+        spike, self.spike = self.spike, None
+        if spike is None or spike.tolist() < 0:
+            return False
+        self.outcome, self.rescaled = Outcome.SKIPPED, []
+        return True
 
 
 class Pipeline:
@@ -44,6 +55,9 @@ class Pipeline:
         self._accumulators = {
             index: Accumulator(s) for index, s in enumerate(chain) if isinstance(s, Accumulate)
         }
+        self._judges = {
+            index: SpikeJudge(s) for index, s in enumerate(chain) if isinstance(s, p.SkipSpikes)
+        }
         # By stage: the variables that it has been seen to drop.
         self.dropped: dict[int, frozenset[str]] = {}
 
@@ -51,7 +65,7 @@ class Pipeline:
         self._plan = make_plan(self.chain, names)
 
     @functools.cached_property
-    def must_know_overflow(self) -> bool:
+    def _must_know_overflow(self) -> bool:
         """Whether a stage counts or acts on the host, and so cannot leave that to the device."""
         return any(isinstance(s, p.CheckGradient | Accumulate | AfterUpdate) for s in self.chain)
 
@@ -59,10 +73,15 @@ class Pipeline:
     def will_update(self) -> bool:
         return all(accumulator.lacks_one for accumulator in self._accumulators.values())
 
-    def decide(self, grads: Gradients, entry: Entry | None, *, overflow: bool = False) -> Decision:
-        """Before the update. With no `entry`, nothing is recording, and a check raises here."""
+    def decide(self, grads: Gradients, entry: Entry | None, overflow: Tensor | bool) -> Decision:
+        """Before the update. With no `entry`, nothing is recording, and a check raises here.
+
+        `overflow` is a tensor where a fused optimizer skips such a step by itself.
+        """
+        if self._must_know_overflow:
+            overflow = bool(overflow)
         held = self.guard.is_holding
-        decision, usable = Decision(Outcome.APPLIED, grads), not (held or overflow)
+        decision, usable = Decision(Outcome.APPLIED, grads), not (held or overflow is True)
         counts = usable
         failed: list[tuple[int, Gradients]] = []
         for index, (processor, stage) in enumerate(zip(self.chain, self._plan, strict=True)):
@@ -72,6 +91,7 @@ class Pipeline:
             else:
                 self._advice.on_unwatched(processor, _TO_WATCH)
             if isinstance(processor, Accumulate):
+                usable = usable and not decision.skips_spike()
                 if not usable or (total := self._accumulators[index].add(grads)) is None:
                     decision.outcome = Outcome.ACCUMULATED
                     break
@@ -79,6 +99,9 @@ class Pipeline:
             elif isinstance(processor, p.CheckGradient):
                 if counts and not self.guard.passes(index, grads):
                     usable, failed = False, [*failed, (index, grads)]
+            elif isinstance(processor, p.SkipSpikes):
+                if counts:
+                    self._judge(index, grads, overflow, decision, entry)
             elif isinstance(processor, AfterUpdate):
                 variables = [grads.variables[name] for name in grads.by_name]
                 decision.afterwards.insert(0, (processor, variables))
@@ -88,10 +111,12 @@ class Pipeline:
                 entry.add_position(grads)
         decision.gradients = grads
         if not usable:
-            decision.outcome = Outcome.OVERFLOW if overflow and not held else Outcome.SKIPPED
+            decision.outcome = (
+                Outcome.OVERFLOW if overflow is True and not held else Outcome.SKIPPED
+            )
         if failed:
             self.guard.report(failed, entry)
-        if decision.outcome == Outcome.APPLIED:
+        if self.chain and decision.outcome == Outcome.APPLIED:
             decision.rescaled = self._rescaled(grads.present, grads.variables)
         return decision
 
@@ -111,6 +136,21 @@ class Pipeline:
             for variable in variables:
                 if (value := stage.func(variable)) is not None and stage.assigns:
                     variable[...] = value
+
+    def _judge(
+        self,
+        index: int,
+        grads: Gradients,
+        overflow: Tensor | bool,
+        decision: Decision,
+        entry: Entry | None,
+    ) -> None:
+        """Of several stages that find a spike, the first speaks."""
+        spike = torch.where(self._judges[index].is_spike(grads, overflow), index, -1)
+        earlier = decision.spike
+        decision.spike = spike if earlier is None else torch.where(earlier < 0, spike, earlier)
+        if entry:
+            entry.spike = decision.spike
 
     def _run(
         self, index: int, processor: p.GradientProcessor, stage: Stage, grads: Gradients

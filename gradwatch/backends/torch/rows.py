@@ -132,15 +132,16 @@ class Reader:
         )
 
     def _facts(self, entries: Sequence[Entry], shift: int) -> Records:
-        held = [v for e in entries for v in (e.learning_rate, e.loss_scale, e.found_inf)]
+        held = [v for e in entries for v in (e.learning_rate, e.loss_scale, e.found_inf, e.spike)]
         facts = []
-        numbers = np.reshape(as_floats(held), (-1, 3)).tolist()
-        for entry, (rate, scale, found_inf) in zip(entries, numbers, strict=True):
-            is_refused = found_inf and entry.outcome == Outcome.APPLIED
-            outcome = Outcome.OVERFLOW if is_refused else entry.outcome
+        numbers = np.reshape(as_floats(held), (-1, 4)).tolist()
+        for entry, (rate, scale, found_inf, spike) in zip(entries, numbers, strict=True):
+            outcome = entry.outcome
+            if outcome == Outcome.APPLIED and (found_inf or spike >= 0):
+                outcome = Outcome.OVERFLOW if found_inf else Outcome.SKIPPED
             before = self.restored.pop(entry.call, self.iterations)
             self.iterations = before + (outcome == Outcome.APPLIED)
-            stage, streak, tripped = entry.check
+            stage, streak, tripped = entry.check or (spike, 0, False)
             check = stage + shift * (stage >= 0), streak, tripped
             facts.append((entry.call, before, self.iterations, outcome, rate, scale, *check))
         return np.array(facts, FACTS)

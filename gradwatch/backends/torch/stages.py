@@ -1,15 +1,17 @@
-"""The stages that remember something from call to call: checks, and accumulation."""
+"""The stages that remember something from call to call: checks, spikes and accumulation."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from gradwatch.backends.torch import tensors
 from gradwatch.backends.torch.gradients import Gradients
 from gradwatch.backends.torch.journal import Entry
+from gradwatch.chain import spikes
 from gradwatch.chain.advice import Chain
 from gradwatch.chain.problems import NonFiniteGradientError, listing
-from gradwatch.chain.processors import CheckGradient
+from gradwatch.chain.processors import CheckGradient, SkipSpikes
 from gradwatch.chain.wrappers import Accumulate
 
 
@@ -48,6 +50,23 @@ class Guard:
                 "weights. To learn where it began, record with gradwatch.watch or a callback.",
                 variables=names,
             )
+
+
+class SpikeJudge:
+    """`SkipSpikes`'s memory of recent norms, which stays on the device."""
+
+    def __init__(self, stage: SkipSpikes) -> None:
+        self._stage, self._memory = stage, torch.from_numpy(spikes.fresh_memory(stage))
+
+    def is_spike(self, grads: Gradients, overflow: Tensor | bool) -> Tensor:
+        """An `overflow` that only the device knows of counts as a norm of NaN: for nothing."""
+        norm = tensors.joint_norm(grads.row.clamp(min=0))
+        norm = torch.where(norm.isinf(), norm, norm.clamp(max=torch.finfo(torch.float32).max))
+        if isinstance(overflow, Tensor):
+            norm = torch.where(overflow.to(norm.device) > 0, torch.nan, norm).reshape(())
+        memory = self._memory.to(norm.device)
+        found, self._memory = spikes.judge(torch, self._stage, memory, norm.float())
+        return found
 
 
 class Accumulator:

@@ -11,6 +11,7 @@ from gradwatch.events.manifest import OptimizerInfo
 
 # Their optimizers only pass each call on to the one that they hold as `.optimizer`.
 _WRAPPING_PACKAGES = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
+_FUSIBLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)
 # The manifest has these under the names that the checks know.
 _RENAMED = {"lr": "learning_rate", "eps": "epsilon"}
 
@@ -80,6 +81,21 @@ def checked_scaler(scaler: object) -> GradScaler | None:
         return None
     internals.check(scaler)
     return scaler
+
+
+def can_skip_on_device(optimizer: Optimizer) -> bool:
+    """Whether it leaves all alone if its `found_inf` is 1.
+
+    SGD that skips a parameter's first update is left with a momentum that was never filled.
+    """
+    return type(optimizer) in _FUSIBLE and all(
+        group.get("fused")
+        and not (
+            group.get("momentum")
+            and any(p.grad is not None and not optimizer.state.get(p) for p in group["params"])
+        )
+        for group in optimizer.param_groups
+    )
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

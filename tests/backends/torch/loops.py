@@ -69,3 +69,16 @@ def train(model, optimizer, data, watcher=None, between=lambda: None):
 def assert_same_weights(one, other):
     for a, b in zip(one.state_dict().values(), other.state_dict().values(), strict=True):
         assert torch.equal(a, b)
+
+
+def with_spikes(count, *places):
+    """Batches with absurd targets at those places, and the same without them."""
+    data = [(x, y * 1e4 if n in places else y) for n, (x, y) in enumerate(batches(count))]
+    return data, [batch for n, batch in enumerate(data) if n not in places]
+
+
+def assert_same_training(one, other):
+    """Each is a model and its optimizer."""
+    assert_same_weights(one[0], other[0])
+    states = (optimizer.state_dict()["state"] for _, optimizer in (one, other))
+    torch.testing.assert_close(*states, rtol=0, atol=0)

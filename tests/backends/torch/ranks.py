@@ -51,6 +51,23 @@ def train(model, rank, folder):
     return {}
 
 
+def skips_like_a_twin(wrap, rank, fused):
+    """Only rank 1 has the bad batch."""
+
+    def weights(data, chain):
+        model = wrap(m.mlp().cpu())
+        optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+        gw.apply_grad_processors(optimizer, chain)
+        for x, y in data[rank::2]:
+            optimizer.zero_grad()
+            m.loss_of(model, (x.cpu(), y.cpu())).backward()
+            optimizer.step()
+        return [getattr(p, "full_tensor", p.detach)().tolist() for p in model.parameters()]
+
+    data = m.with_spikes(16, 13)[0]
+    return weights(data, [gw.SkipSpikes()]) == weights(data[:12] + data[14:], [])
+
+
 def refusal():
     model = FullyShardedDataParallel(m.mlp().cpu(), device_id=torch.device("cpu"))
     try:
@@ -65,5 +82,6 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", init_method=(root / "store").as_uri(), rank=rank, world_size=2)
     wraps = {"ddp": torch.nn.parallel.DistributedDataParallel, "fsdp2": sharded}
     said = {name: train(wrap(m.mlp().cpu()), rank, root / name) for name, wrap in wraps.items()}
+    said["skips"] = [skips_like_a_twin(w, rank, f) for w in wraps.values() for f in (False, True)]
     print(json.dumps(said | {"fsdp1": refusal()}))
     dist.destroy_process_group()

@@ -60,5 +60,9 @@ def test_both_skip_and_raise_on_the_same_step(kind, trained):
     assert gw.open_run(root / kind).steps().outcome.tolist() == ["applied"] * 2 + ["skipped"] * 2
 
 
+def test_both_skip_the_spike_of_one_under_either_wrapper_fused_or_not(trained):
+    assert [rank["skips"] for rank in trained[1]] == [[True] * 4] * 2
+
+
 def test_fsdp1_is_refused_with_the_way_out(trained):
     assert all("fully_shard" in rank["fsdp1"] for rank in trained[1])

@@ -11,6 +11,7 @@ import gradwatch.transformers
 from tests.backends.torch import loops as m
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:(lightning|torch)")
+QUIET = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
 
 
 class Module(lightning.LightningModule):
@@ -32,11 +33,11 @@ class Module(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters(), fused=self.fused)
 
 
-def fit(module, folder, *callbacks, batches=7, ckpt_path=None, **options):
+def fit(module, folder, *callbacks, batches=7, data=None, ckpt_path=None, **options):
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     options = {"max_epochs": 2, "devices": 1, "enable_model_summary": False} | quiet | options
     trainer = lightning.Trainer(callbacks=list(callbacks), default_root_dir=folder, **options)
-    data = torch.utils.data.DataLoader(m.batches(batches), batch_size=None)
+    data = torch.utils.data.DataLoader(data or m.batches(batches), batch_size=None)
     trainer.fit(module, data, ckpt_path=ckpt_path)
     return trainer
 
@@ -118,6 +119,59 @@ def test_lightning_stops_at_a_check_and_detaches(tmp_path):
     )
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_lightning_skips_a_spike(fused, tmp_path):
+    def run(data, *callbacks):
+        module = Module()
+        module.configure_optimizers = lambda: torch.optim.AdamW(module.parameters(), fused=fused)
+        trainer = fit(module, tmp_path, *callbacks, data=data, max_epochs=1)
+        return module, trainer.optimizers[0]
+
+    data, clean = m.with_spikes(10, 7)
+    callback = gradwatch.lightning.GradWatch(tmp_path, processors=[gw.SkipSpikes()])
+    m.assert_same_training(run(data, callback), run(clean))
+    assert gw.open_run(tmp_path).steps().query("outcome == 'skipped'").batch.tolist() == [7]
+
+
+class Regression(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = m.mlp()
+
+    def forward(self, x, labels):
+        return {"loss": m.loss_of(self.net, (x, labels))}
+
+
+class InOrder(torch.utils.data.IterableDataset):
+    def __init__(self, batches):
+        self.rows = [pair for x, y in batches for pair in zip(x.cpu(), y.cpu(), strict=True)]
+
+    def __iter__(self):
+        return ({"x": x, "labels": y} for x, y in self.rows)
+
+
+def test_hugging_face_skips_a_spike(tmp_path):
+    def run(data, *callbacks):
+        arguments = transformers.TrainingArguments(
+            tmp_path / "out",
+            per_device_train_batch_size=16,
+            max_steps=len(data),
+            max_grad_norm=0,
+            lr_scheduler_type="constant",
+            **QUIET,
+        )
+        trainer = transformers.Trainer(
+            Regression(), arguments, train_dataset=InOrder(data), callbacks=list(callbacks)
+        )
+        trainer.train()
+        return trainer.model, trainer.optimizer
+
+    data, clean = m.with_spikes(10, 7)
+    callback = gradwatch.transformers.GradWatch(tmp_path, processors=[gw.SkipSpikes()])
+    m.assert_same_training(run(data, callback), run(clean))
+    assert gw.open_run(tmp_path).steps().query("outcome == 'skipped'").step.tolist() == [7]
+
+
 def gpt2(folder, *callbacks, **options):
     transformers.set_seed(0)
     sizes = {"n_layer": 1, "n_head": 2, "n_embd": 16, "n_positions": 8, "vocab_size": 30}
@@ -130,9 +184,7 @@ def gpt2(folder, *callbacks, **options):
         "logging_steps": 1,
         "learning_rate": 1e-3,
         "max_grad_norm": 0.5,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
+        **QUIET,
     }
     return transformers.Trainer(
         transformers.GPT2LMHeadModel(config),

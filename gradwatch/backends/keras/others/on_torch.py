@@ -55,6 +55,15 @@ class _Pipeline(Pipeline):
             {n: total / inner.gradient_accumulation_steps for n, total in sums.items()}
         )
 
+    def discard_total(self) -> None:
+        """A spike may lie in any of the micro-batches, so Keras forgets them all."""
+        inner = self._hook.inner
+        if steps := inner.gradient_accumulation_steps:
+            internals.calls_taken(inner).assign_sub(steps - 1)
+            for variable in internals.built_variables(inner):
+                if (total := internals.accumulator(inner, variable)) is not None:
+                    total.value.zero_()
+
     def _run(
         self, index: int, processor: GradientProcessor, stage: Stage, grads: Gradients
     ) -> Gradients:
@@ -133,7 +142,9 @@ class Hook(hook.Hook):
             entry = self.journal.open(pipeline.chain, look, raw, rate, scale)
         for stage in () if entry else pipeline.chain:
             self.advice.on_unwatched(stage, hook.TO_WATCH)
-        decision = pipeline.decide(raw, entry, overflow=overflow)
+        decision = pipeline.decide(raw, entry, overflow)
+        if decision.skips_spike():
+            pipeline.discard_total()
         if self.journal and entry:
             self.journal.seal(entry)
         final, pipeline.before_clip = pipeline.before_clip or decision.gradients, None
@@ -171,11 +182,14 @@ class Hook(hook.Hook):
 
 class _Reader(Reader):
     def _facts(self, entries: Sequence[Entry], shift: int) -> Records:
-        """Keras's counter takes in micro-batches too."""
+        """Keras's counter takes in micro-batches too, and gives back those of a spike."""
         start, facts = self.iterations, super()._facts(entries, shift)
+        gathered = sum(s.niter - 1 for s in entries[0].chain if isinstance(s, Accumulate))
+        is_spike = (facts["check"] >= 0) & (facts["streak"] == 0)
         counted = np.isin(facts["outcome"], (Outcome.APPLIED, Outcome.ACCUMULATED))
-        facts["iterations"] = start + np.cumsum(counted)
-        facts["iterations_before"] = facts["iterations"] - counted
+        moves = counted - gathered * is_spike
+        facts["iterations"] = start + np.cumsum(moves)
+        facts["iterations_before"] = facts["iterations"] - moves
         self.iterations = int(facts["iterations"][-1])
         return facts
 
@@ -184,6 +198,7 @@ class _Backend:
     """See `gradwatch.recording.backend.Backend`."""
 
     in_lockstep = False
+    store = staticmethod(shards.store)
 
     def __init__(self, hook: Hook, model: Model) -> None:
         self.optimizer, self.model, self.is_chief = hook.inner, model, shards.is_chief()
