@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from suite import held_out, tuning
+from suite import held_out, skipping, tuning
 from suite.scoring import Result, evaluate, score
 
 PARTS = {"tuning": tuning, "held-out": held_out}
@@ -31,6 +31,9 @@ def main(
         quiet, healthy = score(results, faulty=False)
         print(f"{name}: the cause first on {found} of {faulty} faulty runs")
         print(f"{name}: no warning on {quiet} of {healthy} healthy runs")
+        sound = [r.case.name for r in results if r.confirmed and not r.case.kinds]
+        for line in skipping.report(cache.expanduser() / name / case for case in sound):
+            print(f"{name}: {line}")
 
 
 def _line(result: Result) -> str:

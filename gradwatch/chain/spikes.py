@@ -2,6 +2,10 @@
 
 Of `xp` it needs `concatenate(list of vectors)`, `maximum(a, b)`, `sum(vector)` and `where`, which
 must broadcast and take plain floats. NumPy itself will do.
+
+A spike clears two bars. One is `factor` times the upper quartile of the window. The other comes
+from a longer past: a model that has converged has a tiny norm, but a hard example or an epoch's
+small last batch still gives the norm that it always gave.
 """
 
 import math
@@ -11,18 +15,20 @@ import numpy as np
 from gradwatch.chain.arrays import Array, Math
 from gradwatch.chain.processors import SkipSpikes
 
-# Nothing is a spike until so many norms have been seen.
-_LEAST_SEEN = 5
-# A norm is ordinary if more than this share of the window comes within `factor` of it.
-_COMMON = 0.25
-# An outlier that was let through excuses later ones of up to so many times its size.
-_EXCUSES = 3.0
+# Nothing is skipped until so many norms have been seen.
+LEAST_SEEN = 5
+# The share of the window that may be high and leave the bar alone, and of steps to skip at most.
+_RARE = 0.25
+# A norm that is let through at this many times the usual is an outlier of healthy training.
+_OUTLIER = 2.0
+# Later norms are excused up to so many times such an outlier, or an ordinary norm.
+_BY_OUTLIER, _BY_ORDINARY = 4.0, 0.25
 _HALF_LIFE_IN_WINDOWS = 50
 
 
 def fresh_memory(stage: SkipSpikes) -> Array:
-    """A float32 vector: the skips in a row, the largest outlier, and the window, newest first."""
-    return np.zeros(2 + stage.window, np.float32)
+    """A float32 vector, whose parts `judge` names. The window is newest first, and 0 if unused."""
+    return np.zeros(3 + stage.window, np.float32)
 
 
 def judge(xp: Math, stage: SkipSpikes, memory: Array, norm: Array) -> tuple[Array, Array]:
@@ -30,19 +36,28 @@ def judge(xp: Math, stage: SkipSpikes, memory: Array, norm: Array) -> tuple[Arra
 
     `norm` is a float32 scalar. One that is 0, NaN or Inf is no spike, and changes nothing.
     """
-    streak, outlier, window = memory[0], memory[1], memory[2:]
+    streak, backlog, excused, window = memory[0], memory[1], memory[2], memory[3:]
     counts = (norm > 0) & (norm < math.inf)
     seen = xp.sum(xp.where(window > 0, 1.0, 0.0))
+    is_ready = seen >= min(LEAST_SEEN, stage.window)
 
-    def stands_out(times: float) -> Array:
-        near = xp.sum(xp.where(window * times >= norm, 1.0, 0.0))
-        return (near <= _COMMON * seen) & (seen >= min(_LEAST_SEEN, stage.window))
+    def is_over(times: float) -> Array:
+        return xp.sum(xp.where(window >= norm / times, 1.0, 0.0)) <= _RARE * seen
 
-    too_high = counts & stands_out(stage.factor) & (norm > _EXCUSES * outlier)
-    is_spike = too_high & (streak < stage.max_consecutive)
-    fading = 0.5 ** (1 / (_HALF_LIFE_IN_WINDOWS * stage.window))
-    outlier = xp.maximum(outlier * fading, xp.where(stands_out(2.0) & ~too_high, norm, 0.0))
+    is_high = counts & is_over(stage.factor) & (norm > excused)
+    # A new level may also come on every other step, and never make a streak.
+    most = stage.max_consecutive
+    lasts = is_high & ((streak >= most) | (backlog >= 2 * most + _RARE * stage.window))
+    is_spike = is_high & is_ready & ~lasts
+
     streak = xp.where(is_spike, streak + 1, 0.0)
-    window = xp.where(too_high & ~is_spike, norm, window)
-    after = xp.concatenate([streak[None], outlier[None], norm[None], window[:-1]])
+    repaid = xp.where(lasts | (backlog < 1), 0.0, backlog - _RARE / (1 - _RARE))
+    backlog = xp.where(is_spike, backlog + 1, repaid)
+    # Garbage that came too early to be skipped must excuse nothing.
+    ordinary = xp.where(is_ready, _BY_ORDINARY * norm, 0.0)
+    excuse = xp.where(is_high, 0.0, xp.where(is_over(_OUTLIER), _BY_OUTLIER * norm, ordinary))
+    excused = xp.maximum(excuse, excused * 0.5 ** (1 / (_HALF_LIFE_IN_WINDOWS * stage.window)))
+    moved_on = xp.where(lasts, norm, xp.concatenate([norm[None], window[:-1]]))
+    window = xp.where(is_spike, window, moved_on)
+    after = xp.concatenate([streak[None], backlog[None], excused[None], window])
     return is_spike, xp.where(counts, after, memory)
