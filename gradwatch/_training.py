@@ -8,13 +8,15 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from gradwatch._lazy import framework_of, load_training
+from gradwatch.causes.finding import Finding
 from gradwatch.chain.arrays import Array
 from gradwatch.chain.processors import GradientProcessor, GradsAndVars, check_processors
 from gradwatch.chain.wrappers import Accumulate, AfterUpdate
 from gradwatch.recording.folders import run_folder
+from gradwatch.recording.forwarding.trackers import LogTo
 from gradwatch.recording.recorder import Options
 
 _Same = TypeVar("_Same")
@@ -39,16 +41,18 @@ def watch(
     replay: bool = True,
     save_batch: bool = False,
     numbered: bool = False,
+    on_finding: Callable[[Finding], object] | None = None,
+    stop_on: Literal["warning", "error"] | None = None,
+    log_to: LogTo | None = None,
 ) -> Any:
     """Record each call of `optimizer` to the folder `logdir`, for the length of a `with` block.
 
     With a `model`, variables are named by its layers. `session` is for TensorFlow's graph mode, and
     `scaler` is PyTorch's `GradScaler`. The rest are as for `GradWatch`. Probes and replay need
-    `watcher.wrap`, or in JAX `watcher.jit`.
+    `watcher.wrap`, or in JAX `watcher.jit`. `stop_on` leaves the block, and the program goes on.
     """
-    options = Options(
-        detail_every, initial_step, verbose, probe_every, replay, save_batch, numbered
-    )
+    recording = detail_every, initial_step, verbose, probe_every, replay, save_batch, numbered
+    options = Options(*recording, on_finding, stop_on, log_to)
     own = {k: v for k, v in {"session": session, "scaler": scaler}.items() if v is not None}
     for name in own:
         framework, purpose = _OWN_ARGUMENTS[name]

@@ -11,6 +11,8 @@ _FRAMEWORKS = {
     *("gradwatch", "contextlib", "keras", "tf_keras", "tensorflow", "jax", "optax", "flax"),
     *("torch", "lightning", "pytorch_lightning", "transformers", "accelerate"),
 }
+# The ids of those under which Keras draws a progress bar, whose line it leaves unfinished.
+OPEN_BARS: set[int] = set()
 
 
 class GradWatchWarning(UserWarning):
@@ -63,15 +65,27 @@ def warn(message: str) -> None:
 
 def tell(line: str) -> None:
     """Print from inside training, which must go on the same whatever has become of stdout."""
-    with contextlib.suppress(Exception):
-        out = sys.__stdout__
+    with contextlib.suppress(Exception), _bars_cleared():
+        start = "" if not OPEN_BARS else "\r\x1b[K" if sys.stdout.isatty() else "\n"
+        # In one write, since another thread may be drawing a bar.
+        text, out = f"{start}{line}\n", sys.__stdout__
         if out is None or out is not sys.stdout:
-            print(line, flush=True)
+            print(text, end="", flush=True)
             return
         # What fails to leave stdout's own buffer stays there, and Python then exits with 120.
         out.flush()
         with os.fdopen(os.dup(out.fileno()), "w", -1, out.encoding, "backslashreplace") as direct:
-            print(line, file=direct)
+            direct.write(text)
+
+
+def _bars_cleared() -> contextlib.AbstractContextManager[object]:
+    """tqdm draws its bars again afterwards. Rich takes over stdout, and so needs no help."""
+    bars = getattr(sys.modules.get("tqdm"), "tqdm", None)
+    # With no bar, this would make tqdm's lock, which fixes how multiprocessing starts processes.
+    if bars and getattr(bars, "_instances", None):
+        cleared: contextlib.AbstractContextManager[object] = bars.external_write_mode()
+        return cleared
+    return contextlib.nullcontext()
 
 
 def figure(value: float, digits: int = 3) -> str:

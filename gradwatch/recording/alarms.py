@@ -62,7 +62,7 @@ class Alarms:
         self._verbose = verbose
         self._first: Failure | None = None
         # With replay, a failure is told only once that has had its turn.
-        self.awaits_replay = self._has_told = False
+        self.awaits_replay = self.has_told = False
         # The first step of the earliest run of failures that is not yet explained.
         self.pending: Failure | None = None
         self.is_sound = True
@@ -117,13 +117,13 @@ class Alarms:
         known = origin is not None and origin.where != "unknown"
         if origin:
             self._origins[failure.step] = origin
-        if self._verbose and not (self._has_told or quietly) and (known or failure.variables):
+        if self._verbose and not (self.has_told or quietly) and (known or failure.variables):
             sentences = [origin.sentence(failure.step)] if origin and known else []
             if failure.variables:
                 sentences.append(f"{'Non' if known else 'non'}-finite gradient {failure}.")
             tell(f"gradwatch: {' '.join(sentences)}")
             self._first = self._first or failure
-        self._has_told |= quietly or known or bool(failure.variables)
+        self.has_told |= quietly or known or bool(failure.variables)
 
     @property
     def tripped(self) -> bool:

@@ -14,6 +14,7 @@ from gradwatch.chain.plan import make_plan
 from gradwatch.chain.processors import GradientProcessor
 from gradwatch.events.block import Floats, Records
 from gradwatch.events.manifest import Audit, Manifest, OptimizerInfo, Tap, VariableInfo
+from gradwatch.recording.workers import Store
 
 # One for each call. What a call does not have, such as a loss scale, is NaN.
 FACTS = np.dtype(
@@ -100,6 +101,9 @@ class Backend(Protocol):
 
     def release(self) -> None:
         """Let updates through again."""
+
+    def store(self) -> Store | None:
+        """The one that all workers share, if there are several. Only `stop_on` asks for it."""
 
 
 def make_manifest(

@@ -140,7 +140,8 @@ class Inspections:
                 recorder.documents.append(replace(probe, step=recorder.last_step))
             dialect = dialect_for(working[0].backend.optimizer)
             for mistake in mistakes(probe, dialect) if first and self._options.verbose else ():
-                if mistake.is_proven:
+                if mistake.is_proven and working[0].backend.is_chief:
+                    working[0].told.add(mistake.kind)
                     tell(printable(f"gradwatch: {mistake.message} {mistake.advice}"))
 
     def _replay(self) -> None:
@@ -165,6 +166,8 @@ class Inspections:
                 recorder.alarms.explain(failure, replay.origin, quietly=True)
             else:
                 recorder.alarms.explain(failure, None)
+        if any(recorder.documents for recorder in self._recorders):
+            self._flush()  # a live check is waiting for the origin
 
     def _explain(self, replayed: Replayed, failing: dict[Recorder, Failure]) -> None:
         """For the recorder under which it began, which is taken out of `failing`."""

@@ -1,12 +1,15 @@
 """Writes one backend's rows to one run. Its session calls it."""
 
+import inspect
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
+from gradwatch.causes.finding import Finding
 from gradwatch.chain import arguments
 from gradwatch.chain.dialects import dialect_for
 from gradwatch.events.inspections import Inspection
@@ -16,6 +19,7 @@ from gradwatch.recording.alarms import Alarms
 from gradwatch.recording.attempts import Trainee, locate
 from gradwatch.recording.backend import Backend, Rows
 from gradwatch.recording.blocks import Steps, assemble
+from gradwatch.recording.forwarding.trackers import LogTo, check_log_to
 from gradwatch.recording.metrics import HeldMetrics
 from gradwatch.recording.outputs import print_gradients, write_summaries
 from gradwatch.recording.step_info import StepInfo, annotate
@@ -32,6 +36,9 @@ class Options:
     replay: bool = True
     save_batch: bool = False
     numbered: bool = False
+    on_finding: Callable[[Finding], object] | None = None
+    stop_on: Literal["warning", "error"] | None = None
+    log_to: LogTo | None = None
 
     def __post_init__(self) -> None:
         self.detail_every = arguments.whole(self.detail_every, "detail_every")
@@ -41,6 +48,17 @@ class Options:
             self.probe_every = arguments.whole(self.probe_every, "probe_every")
         if self.save_batch and not self.replay:
             raise ValueError("save_batch writes the batch that replay keeps: leave replay on.")
+        if self.on_finding is not None:
+            arguments.function(self.on_finding, "on_finding")
+        if self.stop_on is not None:
+            arguments.one_of(self.stop_on, ("warning", "error"), "stop_on")
+        if self.log_to is not None:
+            check_log_to(self.log_to)
+        if any(map(inspect.iscoroutinefunction, (self.on_finding, self.log_to))):
+            raise TypeError(
+                "on_finding and log_to are called on a thread with no event loop. "
+                "Pass a plain function, which may call asyncio.run."
+            )
 
 
 class Recorder:
@@ -52,6 +70,8 @@ class Recorder:
         # What probes and replays found, for the next drain to write.
         self.documents: deque[Inspection] = deque()
         self.recorded = 0
+        # The kinds of finding that the first probe proved, and that have been printed.
+        self.told: set[str] = set()
         # The most calls that one step of the training loop has made.
         self.calls_a_step = 1
         self._options = options
@@ -64,6 +84,10 @@ class Recorder:
         self.metrics = HeldMetrics(self._seen)
         self._iterations = self.backend.iterations() or 0
         self._place(self._describe(epoch))
+
+    @property
+    def first_step(self) -> int:
+        return self._start.step
 
     @property
     def last_step(self) -> int:
@@ -87,8 +111,10 @@ class Recorder:
     def accept_counter(self) -> None:
         self._iterations = self._start.attempt.iterations = self.backend.iterations() or 0
 
-    def drain(self, infos: list[StepInfo], *, idle: bool, patient: bool, closing: bool) -> None:
-        """Write the finished calls.
+    def drain(
+        self, infos: list[StepInfo], *, idle: bool, patient: bool, closing: bool
+    ) -> list[Steps]:
+        """Write the finished calls, and return them.
 
         Unless training is `idle`, a call's info may be on its way. So a call without one waits for
         the next drain or, if `patient`, until the info comes.
@@ -117,6 +143,7 @@ class Recorder:
                 "write",
             )
         self._seen, self._drained = calls, limit
+        return chains
 
     def _late_losses(self, infos: Sequence[StepInfo]) -> list[StepInfo]:
         """`infos`, with each loss whose step is already written among the plain scalars."""

@@ -15,11 +15,10 @@ from gradwatch.recording.drain import Drain
 from gradwatch.recording.folders import check_writable, claimed, numbered_folder
 from gradwatch.recording.inspections import Inspections, Inspector
 from gradwatch.recording.metrics import Fetch, as_floats, single_numbers
+from gradwatch.recording.reactions import Reactions
 from gradwatch.recording.recorder import Options, Recorder
 from gradwatch.recording.step_info import StepSource
-
-# Workers must all raise on the same step, or the rest would wait for ever on the one that left.
-_STEPS_BETWEEN_WORKER_CHECKS = 16
+from gradwatch.recording.workers import STEPS_BETWEEN_TURNS
 
 
 class Session:
@@ -53,10 +52,12 @@ class Session:
             for name, backend in backends.items()
         ]
         self.folder, self._options = logdir, options
+        self.reactions = Reactions(options)
         self._source, self._if_unused = source, if_unused
         self._inspections: Inspections | None = None
         self._lockstep = any(backend.in_lockstep for backend in backends.values())
         self._drain: Drain | None = None
+        self._thread = threading.get_ident()
         self._steps = self._steps_drained = 0
         # The first step is drained at once, which shows how many calls a step makes.
         self._steps_that_fit = 1.0
@@ -78,11 +79,16 @@ class Session:
         on_abandoned: Callable[[], None] = lambda: None,
     ) -> None:
         """Call this just before the first step, once any checkpoint is restored."""
+        self._thread = threading.get_ident()
         if self._options.numbered:
             self.folder = numbered_folder(self.folder, [r.backend for r in self._recorders])
+        try:
+            self.reactions.start(self._recorders, self.folder)
+        except Exception:
+            self.close()
+            raise
         for recorder in self._recorders:
             recorder.start(epoch)
-        self._thread = threading.get_ident()
         self._drain = Drain(self._drain_all, is_abandoned, on_abandoned)
 
     def inspect_with(self, inspector: Inspector) -> None:
@@ -101,11 +107,21 @@ class Session:
     def after_steps(self, count: int) -> None:
         """Waits for the device only if a buffer is filling up, which timed drains make rare."""
         self._steps += count
-        together = self._lockstep and self._steps % _STEPS_BETWEEN_WORKER_CHECKS < count
+        together = self._lockstep and self._steps % STEPS_BETWEEN_TURNS < count
         if together or self._steps - self._steps_drained >= self._steps_that_fit:
             self._flush()
         if together or not self._lockstep:
             self._report()
+        self.stop_if_asked(count)
+
+    def stop_if_asked(self, steps: int) -> None:
+        """Call `reactions.stop`, if a finding asks for that by now, after `steps` more steps."""
+        reactions = self.reactions
+        if reactions.are_on and reactions.decides_to_stop(steps):
+            self._flush()
+            reactions.say_why(max(recorder.last_step for recorder in self._recorders))
+        if reactions.stopped_by:
+            reactions.stop()
 
     def add_metrics(self, logs: Mapping[Any, Any] | None, fetch: Fetch = as_floats) -> None:
         """A trainer's logs, as plain scalars at the last step so far. No tensor is waited for."""
@@ -120,6 +136,8 @@ class Session:
         """Write all steps so far, give the warnings, and raise if a check holds the updates."""
         self._flush()
         self._report()
+        if self._drain:
+            self.stop_if_asked(0)
 
     def accept_counters(self) -> None:
         """The optimizers' counters may have moved since the last step, with no step to show."""
@@ -127,8 +145,25 @@ class Session:
         for recorder in self._recorders:
             recorder.accept_counter()
 
-    def close(self, *, raising: bool = False) -> None:
-        """This is safe from any thread, and twice. With `raising`, a check that tripped raises."""
+    def close(self, *, raising: bool = False, goes_on: bool = False) -> None:
+        """This is safe from any thread, and twice. With `raising`, a check that tripped raises.
+
+        If training `goes_on`, another session is to take over the `reactions`.
+        """
+        is_leaving = not (raising or isinstance(sys.exception(), Exception | None))
+        try:
+            self._close(raising)
+        except KeyboardInterrupt:
+            is_leaving = True
+            raise
+        finally:
+            if not goes_on:
+                self.reactions.close(
+                    waiting=threading.get_ident() == self._thread and not is_leaving
+                )
+                self._give_warnings()
+
+    def _close(self, raising: bool) -> None:
         if self._drain and not self._closed:
             try:
                 self._inspect_last(raising)
@@ -172,9 +207,9 @@ class Session:
             self._inspections.after_steps(self._steps, last=in_good_order)
 
     def _give_warnings(self) -> None:
-        for recorder in self._recorders:
-            while recorder.warnings:
-                warn(recorder.warnings.popleft())
+        for owner in (*self._recorders, self.reactions):
+            while owner.warnings:
+                warn(owner.warnings.popleft())
 
     def _take_error(self) -> NonFiniteGradientError | None:
         for recorder in self._recorders:
@@ -189,7 +224,8 @@ class Session:
             for recorder in self._recorders:
                 recorder.alarms.held = recorder.backend.is_holding()
             for recorder, infos in zip(self._recorders, self._source.collect(), strict=True):
-                recorder.drain(infos, idle=idle, patient=patient, closing=closing)
+                written = recorder.drain(infos, idle=idle, patient=patient, closing=closing)
+                self.reactions.on_written(recorder, written)
         except Exception as error:  # whatever went wrong with observing, training must go on
             message = f"gradwatch could not record some steps, and training goes on: {error!r}"
             self._recorders[0].warn_once(message, "failure")

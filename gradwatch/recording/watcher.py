@@ -6,10 +6,11 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import NoReturn, Self
 
 import numpy as np
 
+from gradwatch.causes.finding import Finding
 from gradwatch.chain.arrays import Array
 from gradwatch.events.block import UNKNOWN
 from gradwatch.recording.backend import Backend
@@ -45,6 +46,16 @@ class HeldSteps:
         return [infos]
 
 
+class _Stop(BaseException):
+    """Leaves a watcher's `with` block. It is no `Exception`, which a loop may catch and go on."""
+
+    def __init__(self, watcher: "Watcher") -> None:
+        super().__init__(
+            "stop_on ended this loop, and no `with` block of the watcher was around it."
+        )
+        self.watcher = watcher
+
+
 class Watcher(abc.ABC):
     # The warning for a block in which the loop took steps, and none was recorded.
     _if_unused: str
@@ -52,8 +63,11 @@ class Watcher(abc.ABC):
     def __init__(self, folder: Path, options: Options) -> None:
         self._folder, self._options = folder, options
         self._session: Session | None = None
+        self._has_steps = False
         # The arguments of the first step that failed, as NumPy arrays, once it has been replayed.
         self.failed_batch: object = None
+        # The finding for which `stop_on` left the block.
+        self.stopped_by: Finding | None = None
 
     @abc.abstractmethod
     def _attach(self, stack: contextlib.ExitStack) -> Backend:
@@ -77,31 +91,45 @@ class Watcher(abc.ABC):
             stack.callback(session.close)
             session.start()
             stack.pop_all()
-        self._session = session
+        self._session, self.stopped_by, self._has_steps = session, None, False
+        session.reactions.stop = self._stop
         return self
 
     def step(self, **scalars: object) -> None:
         """Call this after each step. `loss` goes with the step, and the rest are plain scalars.
 
-        Tensors are not waited for. This is where `NonFiniteGradientError` is raised.
+        Tensors are not waited for. This is where `NonFiniteGradientError` is raised, and where
+        `stop_on` leaves the block.
         """
         if self._session is None:
             raise RuntimeError(
                 "Use the watcher in a block: `with gradwatch.watch(...) as watcher:`."
             )
+        self._has_steps = True
         self._note({name: value for name, value in scalars.items() if value is not None})
         try:
             self._session.after_steps(1)
         finally:
             self.failed_batch = self._session.failed_batch
 
-    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> bool:
         assert self._session is not None
         session, self._session = self._session, None
         try:
-            session.close(raising=kind is None)
+            session.close(raising=kind in (None, _Stop))
         finally:
             self.failed_batch = session.failed_batch
+        return isinstance(error, _Stop) and error.watcher is self
+
+    def _before_wrapped_step(self) -> None:
+        """A loop that never calls `step` is stopped here, when it has taken the last results."""
+        if self._session and not self._has_steps:
+            self._session.stop_if_asked(1)
+
+    def _stop(self) -> NoReturn:
+        assert self._session is not None
+        self.stopped_by = self._session.reactions.stopped_by
+        raise _Stop(self)
 
 
 def no_scalar(name: str, dtype: str, shape: Sequence[int], reduction: str) -> ValueError:

@@ -57,6 +57,7 @@ class Fake:
     def release(self):
         self.holding = False
 
+    store = lambda self: None  # noqa: E731
     number_steps = lambda self, offset: None  # noqa: E731
     variables = lambda self: dict.fromkeys(self.names, self)  # noqa: E731
     calls = lambda self: self.count  # noqa: E731

@@ -54,12 +54,13 @@ class Watcher(watcher.Watcher):
         self._recording.hook.backend = None
         self._recording = None
 
-    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> bool:
         try:
             if self._recording and self._recording.hook.calls_back:
                 jax.effects_barrier()
         finally:
-            super().__exit__(kind, *exception)
+            stopped = super().__exit__(kind, error, traceback)
+        return stopped
 
     def jit(self, train_step: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         """`jax.jit(train_step, **options)`, or `nnx.jit` if the step takes NNX modules.
@@ -81,6 +82,8 @@ class Watcher(watcher.Watcher):
         raise TypeError("In JAX, use watcher.jit(train_step) in place of jax.jit(train_step).")
 
     def _current(self) -> Recording | None:
+        if not self._has_steps and internals.is_eager():
+            self._before_wrapped_step()
         recording, options = self._recording, self._options
         wanted = options.replay or options.probe_every
         if recording and self._session and wanted and recording.inspector is None:

@@ -1,7 +1,6 @@
 """`GradWatch`, the Keras callback."""
 
-import os
-from collections.abc import Iterable
+import functools
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -12,12 +11,12 @@ import keras
 from gradwatch.backends.keras.aliases import Logs
 from gradwatch.backends.keras.fit_frame import FitFrame
 from gradwatch.backends.keras.patches import Patches
-from gradwatch.chain.processors import GradientProcessor, check_processors
-from gradwatch.recording.folders import run_folder
+from gradwatch.chain.problems import OPEN_BARS
+from gradwatch.recording.callback import Callback
 from gradwatch.recording.recorder import Options
 
 
-class GradWatch(keras.callbacks.Callback):  # type: ignore[misc]
+class GradWatch(Callback, keras.callbacks.Callback):  # type: ignore[misc]
     """Records every variable's gradient, on every step of `fit`, to the folder `logdir`.
 
     `processors` are attached for the length of each `fit`. The first step and every
@@ -29,43 +28,27 @@ class GradWatch(keras.callbacks.Callback):  # type: ignore[misc]
     batch is kept as `failed_batch`; `save_batch` also writes that beside the run. If `numbered`,
     each fresh optimizer records to the next free numbered subfolder. Probes and replay need Keras's
     TensorFlow backend.
+
+    `on_finding` is called with each warning or error as it arises, on another thread. `stop_on` is
+    "warning" or "error": the first such finding ends `fit` in good order, and is kept as
+    `stopped_by`. `log_to` is "wandb", "mlflow" or a `function(metrics, step)`, which is sent the
+    global norm, a few more numbers and the findings.
     """
 
     _frame: FitFrame
-
-    def __init__(
-        self,
-        logdir: str | os.PathLike[str],
-        *,
-        processors: Iterable[GradientProcessor] = (),
-        detail_every: int = 10,
-        initial_step: int | None = None,
-        verbose: bool = True,
-        probe_every: int | None = 500,
-        replay: bool = True,
-        save_batch: bool = False,
-        numbered: bool = False,
-    ) -> None:
-        _framework()
-        super().__init__()
-        self._logdir = run_folder(logdir)
-        self._chain = check_processors(processors)
-        self._options = Options(
-            detail_every, initial_step, verbose, probe_every, replay, save_batch, numbered
-        )
-        # The first batch that failed in the latest `fit`, as NumPy arrays, once it is replayed.
-        self.failed_batch: object = None
-        self._fitting: Any = None
-        self._patches = Patches()
+    _patches: Patches
+    _fitting: Any = None
 
     def on_train_begin(self, logs: Logs = None) -> None:
         for earlier in list(_RUNNING):
             if earlier is self or earlier._frame.has_ended():
                 earlier._finish()
-        self._frame = FitFrame()
-        self.failed_batch = None
+        self._frame, self._patches = FitFrame(), Patches()
+        self._forget()
         self._attach(self._logdir, self._options)
         _RUNNING.add(self)
+        if (getattr(self, "params", None) or {}).get("verbose") in (1, "auto"):
+            OPEN_BARS.add(id(self))
         self._frame.after_batch_begins(self._patches, self._follow_compile)
         self._frame.guard(self._patches, self.model, self._finish)
 
@@ -79,38 +62,40 @@ class GradWatch(keras.callbacks.Callback):  # type: ignore[misc]
             self._fitting.session.flush()
 
     def on_train_end(self, logs: Logs = None) -> None:
+        OPEN_BARS.discard(id(self))
         self._finish(raising=True)
+
+    def _check_framework(self) -> None:
+        _framework()
 
     def _attach(self, folder: Path, options: Options) -> None:
         arguments = self.model, folder, self._chain, options, self._frame, self._finish
         self._fitting = _framework().Fitting(*arguments)
-
-    def _detach(self, *, raising: bool = False) -> None:
-        fitting, self._fitting = self._fitting, None
-        if fitting:
-            try:
-                fitting.session.close(raising=raising)
-            finally:
-                if self.failed_batch is None:
-                    self.failed_batch = fitting.session.failed_batch
-                if fitting.session.has_recorded:
-                    self._options = replace(self._options, initial_step=None)
+        self._session = session = self._fitting.session
+        session.reactions.stop = functools.partial(setattr, self.model, "stop_training", True)
 
     def _follow_compile(self, batch: int) -> None:
         """A callback may unfreeze layers and compile again in the middle of `fit`."""
         if self._fitting and not self._fitting.is_current:
-            epoch, session = self._fitting.epoch, self._fitting.session
-            self._detach()
+            epoch, session, self._fitting = self._fitting.epoch, self._fitting.session, None
             numbered = self._options.numbered and not session.has_started
-            self._attach(session.folder, replace(self._options, numbered=numbered))
+            try:
+                self._close(goes_on=True)
+                self._attach(session.folder, replace(self._options, numbered=numbered))
+            except BaseException:
+                session.close()
+                raise
+            self._fitting.session.reactions = session.reactions
             self._fitting.begin_epoch(epoch, batch)
 
     def _finish(self, *, raising: bool = False) -> None:
         _RUNNING.discard(self)
         self._patches.close()
+        self._fitting = None
         try:
-            self._detach(raising=raising)
+            self._close(raising=raising)
         finally:
+            OPEN_BARS.discard(id(self))
             self._frame.release()
 
     # `tf_keras` asks these of every callback.

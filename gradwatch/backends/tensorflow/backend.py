@@ -9,6 +9,7 @@ from typing import Literal
 import keras
 import tensorflow as tf
 
+from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Model, Optimizer, Variable
 from gradwatch.backends.tensorflow.attaching import prepare
 from gradwatch.backends.tensorflow.buffers.buffer import Buffer
@@ -24,6 +25,7 @@ from gradwatch.chain.problems import warn
 from gradwatch.chain.processors import CheckGradient, GradientProcessor
 from gradwatch.events.manifest import Audit, Manifest, VariableInfo
 from gradwatch.recording.backend import Rows, make_manifest
+from gradwatch.recording.workers import Store
 
 
 @contextlib.contextmanager
@@ -121,6 +123,11 @@ class TensorFlowBackend:
     def release(self) -> None:
         if self.hook.state:
             self.hook.state.release()
+
+    def store(self) -> Store | None:
+        return (
+            Store(*internals.shared_values()) if support.worker_count(self._adapter) > 1 else None
+        )
 
     def _buffers(self) -> list[Buffer]:
         return self.hook.state.buffers if self.hook.state else []

@@ -211,3 +211,11 @@ def legacy_clip(
 def legacy_settings(optimizer: Optimizer) -> dict[str, Any]:
     """A `tf.compat.v1` optimizer has no config, only attributes such as `_epsilon`."""
     return {key.lstrip("_"): value for key, value in vars(optimizer).items()}
+
+
+def shared_values() -> tuple[Callable[[str, str], None], Callable[[str, float], str]]:
+    """Sets and gets, in the key-value store of the workers' coordination service."""
+    own = context.context()
+    return own.set_config_key_value, lambda k, seconds: own.get_config_key_value(
+        k, int(seconds * 1e3)
+    )

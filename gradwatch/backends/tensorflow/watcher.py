@@ -77,6 +77,7 @@ class Watcher(watcher.Watcher):
         def step(*args: P.args, **kwargs: P.kwargs) -> Result:
             if tf.inside_function():
                 raise RuntimeError("Wrap the tf.function, and not the other way round.")
+            self._before_wrapped_step()
             if self._session is None or not (inspector := self._inspect(self._session)):
                 return train_step(*args, **kwargs)
             self._session.replay_others()

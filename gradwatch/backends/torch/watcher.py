@@ -60,6 +60,8 @@ class Watcher(watcher.Watcher):
         def step(*args: P.args, **kwargs: P.kwargs) -> Result:
             if torch.compiler.is_compiling():
                 _refuse_compiling()
+            if not is_paused():
+                self._before_wrapped_step()
             if self._session and self._inspector is None and not is_paused():
                 self._inspector = inspected(self._session, [self._backend], self._options)
             if self._session is None or self._inspector is None:
@@ -89,12 +91,12 @@ class Watcher(watcher.Watcher):
             finally:
                 self.failed_batch = self._session.failed_batch
 
-    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> bool:
         self._backend.settle()
         if self._session and self._calls == 0:
             self._session.after_steps(1)  # so that it warns of an optimizer that is never called
         try:
-            super().__exit__(kind, *exception)
+            return super().__exit__(kind, error, traceback)
         finally:
             if self._inspector:
                 self._inspector.close()

@@ -1,9 +1,8 @@
-"""What the two trainers' callbacks share: their arguments, and one run of a trainer."""
+"""What the two trainers' callbacks share: one run of a trainer."""
 
 import contextlib
 import functools
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,7 @@ from gradwatch.backends.torch.inspection.inspector import Inspector, inspected
 from gradwatch.backends.torch.inspection.rerun.calls import Step
 from gradwatch.backends.torch.rows import as_floats
 from gradwatch.chain.advice import Chain
-from gradwatch.chain.processors import GradientProcessor, check_processors
-from gradwatch.recording.folders import run_folder
+from gradwatch.recording.callback import Callback
 from gradwatch.recording.recorder import Options
 from gradwatch.recording.session import Session
 from gradwatch.recording.step_info import StepInfo
@@ -28,56 +26,31 @@ from gradwatch.recording.watcher import HeldSteps
 _UNUSED = "Nothing was recorded: the trainer never called its optimizer."
 
 
-class TrainerCallback:
-    def __init__(
-        self,
-        logdir: str | os.PathLike[str],
-        *,
-        processors: Iterable[GradientProcessor] = (),
-        detail_every: int = 10,
-        initial_step: int | None = None,
-        verbose: bool = True,
-        probe_every: int | None = 500,
-        replay: bool = True,
-        save_batch: bool = False,
-        numbered: bool = False,
-    ) -> None:
-        super().__init__()
-        self._logdir = run_folder(logdir)
-        self._chain = check_processors(processors)
-        self._options = Options(
-            detail_every, initial_step, verbose, probe_every, replay, save_batch, numbered
-        )
-        self._failed_batch: object = None
-        self._fitting: Fitting | None = None
-
-    @property
-    def failed_batch(self) -> object:
-        """The first batch that failed in the latest training, in NumPy, once it is replayed."""
-        return self._fitting.session.failed_batch if self._fitting else self._failed_batch
+class TrainerCallback(Callback):
+    _fitting: "Fitting | None" = None
 
     def _begin(
         self, optimizers: Sequence[Optimizer], model: Module, scaler: object, global_step: int
     ) -> "Fitting":
         """The trainer's `global_step` counts the calls of all its optimizers."""
         self._finish()
-        self._failed_batch, options = None, self._options
+        self._forget()
+        options = self._options
         if options.initial_step is None and global_step and len(optimizers) == 1:
             options = replace(options, initial_step=global_step)
         self._fitting = Fitting(self._logdir, optimizers, model, scaler, self._chain, options)
+        self._session = self._fitting.session
         for backend in self._fitting.backends:
             backend.updates = backend.updates or global_step // len(optimizers)
         return self._fitting
 
     def _finish(self, *, raising: bool = False) -> None:
         fitting, self._fitting = self._fitting, None
-        if fitting:
-            try:
-                fitting.close(raising=raising)
-            finally:
-                self._failed_batch = fitting.session.failed_batch
-                if fitting.session.has_recorded:
-                    self._options = replace(self._options, initial_step=None)
+        try:
+            if fitting and fitting.session.has_started:
+                fitting.note()
+        finally:
+            self._close(raising=raising)
 
 
 class Fitting:
@@ -140,14 +113,14 @@ class Fitting:
 
     def before_call(self, optimizer: Optimizer, loss: Tensor | None) -> None:
         """`loss` goes with the optimizer's next call. A closure's later losses do not."""
-        self._note()
+        self.note()
         for backend in self.backends:
             if loss is not None and backend.optimizer is support.inner(optimizer):
                 self._losses.setdefault(backend, loss)
 
     def after_batch(self) -> None:
         """This is where `NonFiniteGradientError` is raised."""
-        self._note()
+        self.note()
         if self._has_stepped:
             self._has_stepped = False
             self.session.after_steps(1)
@@ -157,12 +130,8 @@ class Fitting:
     def collect(self) -> list[list[StepInfo]]:
         return [steps.collect()[0] for steps in self._steps.values()]
 
-    def close(self, *, raising: bool) -> None:
-        if self.session.has_started:
-            self._note()
-        self.session.close(raising=raising)
-
-    def _note(self) -> None:
+    def note(self) -> None:
+        """The calls since the last time, each with its loss."""
         for backend in self.backends:
             backend.settle()
             if (calls := backend.calls()) != self._noted[backend]:

@@ -50,6 +50,8 @@ class GradWatch(TrainerCallback, *_BASES):  # type: ignore[misc]
         if clip := _own_clip(trainer, pl_module):
             fitting.backends[0].user_stage = UserStage(declared=True, clip=clip)
         fitting.inspect(trainer.strategy, "training_step", _step(trainer, pl_module, self._scaler))
+        fitting.session.reactions.loggers = trainer.loggers
+        fitting.session.reactions.stop = functools.partial(_stop, trainer, fitting.undo)
         fitting.session.start(trainer.current_epoch)
         self._metrics = CallbackMetrics(trainer, fitting.session)
         fitting.undo.callback(delattr, self, "_metrics")
@@ -109,6 +111,14 @@ class GradWatch(TrainerCallback, *_BASES):  # type: ignore[misc]
 
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
         self._finish()
+
+
+def _stop(trainer: Trainer, undo: contextlib.ExitStack) -> None:
+    """`min_epochs` and `min_steps` are to outlast a plateau, and would keep a broken run going."""
+    trainer.should_stop, loop = True, trainer.fit_loop
+    for owner, name in ((loop, "min_epochs"), (loop.epoch_loop, "min_steps")):
+        undo.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, 0)
 
 
 def _step(trainer: Trainer, module: Module, scaler: object) -> Step:

@@ -1,5 +1,6 @@
 """`GradWatch`, the callback for Hugging Face's `Trainer`."""
 
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -54,6 +55,7 @@ class GradWatch(fitting.TrainerCallback, TrainerCallback):  # type: ignore[misc]
         exits = [(trainer, name) for name in ("training_step", "get_batch_samples", "evaluate")]
         for owner, name in [*exits, (trainer.callback_handler, "call_event")]:
             run.undo.enter_context(fitting.replaced(owner, name, self._guarded))
+        run.session.reactions.stop = functools.partial(_stop, trainer)
         run.session.start(int(state.epoch or 0), self._running.has_ended, self._finish)
 
     def on_pre_optimizer_step(
@@ -120,6 +122,14 @@ class GradWatch(fitting.TrainerCallback, TrainerCallback):  # type: ignore[misc]
 
 # A training that fails leaves its callback here for a moment, and the next one must not wait.
 _RUNNING: set[GradWatch] = set()
+
+
+def _stop(trainer: Trainer) -> None:
+    """As at its last step, a trainer that saves by steps saves. One that does by epochs will."""
+    control = trainer.control
+    if not control.should_training_stop:
+        control.should_training_stop = True
+        control.should_save |= trainer.args.save_strategy == "steps"
 
 
 def _find_trainer() -> tuple[Trainer, FrameType]:

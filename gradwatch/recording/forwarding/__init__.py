@@ -1,0 +1,1 @@
+"""`log_to`: a few numbers of each run, and its findings, sent on to a tracker."""
