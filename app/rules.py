@@ -12,10 +12,11 @@ from gradwatch.charts import markup
 from gradwatch.charts.drawing.text import number
 from gradwatch.charts.restarts import replaced_steps
 from gradwatch.charts.rules import clipping
-from gradwatch.charts.rules.chain import idle_patterns, no_match, rules_table, steps_of
+from gradwatch.charts.rules.chain import idle_patterns, rules_table, steps_of
 from gradwatch.charts.rules.matrix import rule_matrices
 from gradwatch.checks.rules.clipping import suggested_clip
 from gradwatch.checks.wording import counted, opening
+from gradwatch.runs.fixes import no_match
 from gradwatch.runs.matching import matching
 from gradwatch.runs.reduce.chains import Chain, chains
 

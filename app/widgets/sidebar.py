@@ -3,9 +3,9 @@
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
-from gradwatch.charts.rules.chain import no_match
 from gradwatch.dashboard.library import Library, OutsideError
 from gradwatch.events.untrusted import printable
+from gradwatch.runs.fixes import no_match
 from gradwatch.runs.matching import matching
 from gradwatch.runs.outline import Outline
 from widgets import show, url
@@ -29,8 +29,7 @@ def pick_run(library: Library, place: DeltaGenerator) -> str | None:
         try:
             name = library.resolve(wanted)
         except OutsideError as error:
-            show.note(str(error), "warning")
-            st.code(error.command, language=None, wrap_lines=True)
+            refuse(error)
         except LookupError as error:
             show.note(str(error), "warning")
     elif listing.names:
@@ -45,6 +44,11 @@ def pick_run(library: Library, place: DeltaGenerator) -> str | None:
             **url.bound("run", name, _switch_run, listing.names),
         )
     return name
+
+
+def refuse(error: OutsideError) -> None:
+    show.note(str(error), "warning")
+    st.code(error.command, language=None, wrap_lines=True)
 
 
 def other_logs() -> None:

@@ -17,6 +17,7 @@ from gradwatch.runs.overview import outline, scalar_tags, tag_unit
 from gradwatch.runs.recorded.holes import holes
 from gradwatch.runs.reduce.chains import chains
 from gradwatch.runs.source import within
+from gradwatch.runs.tables import was_measured
 
 _SUPERSEDED = {"color": style.GREY, "width": 1, "dash": "dot"}
 # More superseded attempts than this share one line.
@@ -38,17 +39,8 @@ class History:
 
     def recorded(self, column: str) -> pd.DataFrame:
         """The rows on which a column was measured, be it as a number or as NaN."""
-        table = self.table
-        measured = table[column].notna()
-        if column == "loss":
-            measured = table["has_loss"]
-        elif column == "global_norm":
-            measured |= ~table["finite"]
-        elif column == "applied_norm":
-            measured |= table["outcome"] == "applied"
-        elif column.startswith("mean_abs"):
-            measured |= table["detail"] & ~table["finite"] & (column == "mean_abs_grad")
-        return table.loc[measured, ["step", "attempt", "superseded", column]]
+        measured = was_measured(self.table, column)
+        return self.table.loc[measured, ["step", "attempt", "superseded", column]]
 
     def charts(self) -> dict[str, go.Figure]:
         """Those that have something to show, the most telling first."""

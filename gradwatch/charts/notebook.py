@@ -7,10 +7,11 @@ import plotly.graph_objects as go
 from gradwatch.charts import comparison
 from gradwatch.charts.drawing import style
 from gradwatch.charts.history import History
-from gradwatch.charts.rules import chain, matrix
+from gradwatch.charts.rules import matrix
 from gradwatch.charts.scope import Scope
 from gradwatch.charts.variables import close_up, depth, grid
 from gradwatch.runs import Run, overview
+from gradwatch.runs.fixes import no_match
 from gradwatch.runs.matching import matching
 from gradwatch.runs.reduce.chains import newest_chain
 
@@ -102,7 +103,7 @@ def _scope(run: Run, regex: str, stat: str | None, at: str | None, steps: range 
     outline = overview.outline(_checked(run))
     names = matching(regex, outline.names)
     if outline.names and not names:
-        raise ValueError(chain.no_match(regex, outline.names))
+        raise ValueError(no_match(regex, outline.names))
     return Scope(run, tuple(names), stat or next(iter(outline.stats), "norm"), at, steps)
 
 

@@ -46,3 +46,12 @@ class Fixes:
         if (seconds := self._deadline - time.thread_time()) <= 0:
             raise TimeoutError
         return seconds
+
+
+def no_match(
+    pattern: str, names: Sequence[str], fixes: Fixes | None = None, noun: str = "variable"
+) -> str:
+    """What to tell someone whose pattern matches none of `names`."""
+    fix = (fixes or Fixes()).suggest(pattern, names) or "A pattern must match the whole name."
+    count = f"{len(names):,} {noun}{'s' * (len(names) != 1)}"
+    return f"The pattern {pattern!r} matches none of {count}. {fix}"

@@ -179,6 +179,18 @@ def _keep_evenly(masks: Sequence[Records], limit: int) -> None:
         mask[marked], kept = kept[: len(marked)], kept[len(marked) :]
 
 
+def was_measured(steps: pd.DataFrame, column: str) -> Records:
+    """The rows of `Run.steps` on which a column was measured, be it as a number or as NaN."""
+    measured = steps["has_loss"] if column == "loss" else steps[column].notna()
+    if column == "global_norm":
+        measured |= ~steps["finite"]
+    elif column == "applied_norm":
+        measured |= steps["outcome"] == "applied"
+    elif column == "mean_abs_grad":
+        measured |= steps["detail"] & ~steps["finite"]
+    return measured.to_numpy()
+
+
 def without_superseded(table: pd.DataFrame) -> pd.DataFrame:
     old = table["superseded"]
     return table[~old].reset_index(drop=True) if old.any() else table

@@ -12,7 +12,8 @@ import gradwatch as gw
 from gradwatch.cli.export import export
 from gradwatch.events.block import ABSENT
 from gradwatch.events.stats import DETAIL_STATS
-from tests.synthetic import steady, write_log, write_run
+from tests.charts.test_layers import write_probes
+from tests.synthetic import Attempt, steady, write_log, write_run
 
 
 def run_export(*arguments):
@@ -61,6 +62,37 @@ def test_a_stat_of_a_failed_gradient_is_nan_and_one_that_was_not_measured_is_nul
     assert {other[name] for name in DETAIL_STATS} == {None}
 
 
+@pytest.mark.parametrize("name", ["all.parquet", "all.csv"])
+def test_the_steps_of_several_tools_go_into_one_table(tmp_path, name):
+    write_run(tmp_path / "runs/own", [[3.0, 4.0], [np.nan, 1]], loss=np.array([2, np.nan]))
+    write_log(tmp_path / "runs/other", {"loss": [5.0]})
+    run_export(tmp_path / "runs", "-o", tmp_path / name, "--table", "steps")
+
+    table = duckdb.sql(f"select * from '{tmp_path / name}'")
+    assert table.columns == ["run", *gw.open_run(tmp_path / "runs/own").steps()]
+    rows = table.select("run, step, outcome, global_norm::text, loss::text, loss_scale").fetchall()
+    assert rows == [
+        ("other", 0, None, None, "5.0", None),
+        ("own", 0, "applied", "5.0", "2.0", None),
+        ("own", 1, "applied", "nan", "nan", None),
+    ]
+
+
+def test_activations_are_chosen_by_layer_and_a_run_without_them_is_named(tmp_path):
+    attempt = Attempt(tmp_path / "runs/probed").phase(steady(10))
+    write_probes(attempt, [0, 5], np.array([[1, 2], [3, np.nan]]), ["stem", "head"])
+    write_run(tmp_path / "runs/bare", steady(10))
+    options = tmp_path / "runs", "-o", tmp_path / "a.parquet", "--table", "activations", "--match"
+
+    assert "bare has no probes" in run_export(*options, "head").stderr
+    query = f"select run, step, layer, rms::text, max_logit, finite from '{tmp_path}/a.parquet'"
+    assert duckdb.sql(query).fetchall() == [
+        ("probed", 0, "head", "2.0", None, True),
+        ("probed", 5, "head", "nan", None, False),
+    ]
+    assert "none of 2 layers" in run_export(*options, "tail").stderr
+
+
 def test_a_long_run_is_written_in_parts(tmp_path):
     write_run(tmp_path, steady(1500, 300))
     run_export(tmp_path, "-o", tmp_path / "a.parquet")
@@ -103,6 +135,9 @@ def test_names_stay_text_in_a_spreadsheet(tmp_path):
         (["run", "-o", "new.parquet", "--match", ".*/W"], "try '.*/kernel'"),
         ([".", "-o", "old.csv", "--match", ".*/W"], "try '.*/kernel'"),
         (["run", "-o", "old.csv", "--match", "dense_0/bias"], "have no gradient"),
+        (["run", "-o", "old.csv", "--table", "steps", "--at", "raw"], "Leave out --at"),
+        (["run", "-o", "old.csv", "--table", "steps", "--match", "a"], "Leave out --match"),
+        (["run", "-o", "old.csv", "--table", "activations"], "No layers were probed"),
         (["plain", "-o", "old.csv"], "--tag 'norms/<var>'"),
     ],
 )

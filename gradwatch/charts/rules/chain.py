@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from gradwatch.chain.problems import listing
-from gradwatch.checks.wording import counted, step_span
-from gradwatch.runs.fixes import Fixes
+from gradwatch.checks.wording import step_span
+from gradwatch.runs.fixes import Fixes, no_match
 from gradwatch.runs.outline import Phase
 from gradwatch.runs.reduce.chains import Chain
 
@@ -42,9 +42,3 @@ def idle_patterns(phase: Phase) -> Iterator[tuple[str, str]]:
             elif rule.wholly_shadowed and rule.factor is not None:
                 taken = f"Earlier rows took all that {rule.pattern!r} matches"
                 yield "shadowed_pattern", f"{lead} {taken}: {listing(rule.shadowed)}."
-
-
-def no_match(pattern: str, names: Sequence[str], fixes: Fixes | None = None) -> str:
-    """What to tell someone whose pattern matches none of `names`."""
-    fix = (fixes or Fixes()).suggest(pattern, names) or "A pattern must match the whole name."
-    return f"The pattern {pattern!r} matches none of {counted(len(names), 'variable')}. {fix}"
