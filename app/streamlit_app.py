@@ -11,7 +11,7 @@ from collections.abc import Mapping
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
-from gradwatch.dashboard import IMPORTING
+from gradwatch.dashboard import ADDED_FOLDERS, IMPORTING
 
 with IMPORTING:
     import compare
@@ -26,7 +26,7 @@ with IMPORTING:
 
     from gradwatch.charts import markup
     from gradwatch.dashboard import prefetch, summaries
-    from gradwatch.dashboard.library import Library, shared_library
+    from gradwatch.dashboard.library import Library, OutsideError, shared_library
     from gradwatch.runs.overview import outline
 
 # By their paths in the URL. The Overview is at the root.
@@ -87,7 +87,12 @@ def _library() -> Library:
     parser.add_argument("--tag", action="append", nargs="?", default=[])
     options, _ = parser.parse_known_args()
     folders, tags = (tuple(filter(None, given)) for given in (options.logdir, options.tag))
-    return shared_library(folders, tags)
+    if not (wanted := url.text("logdir")):
+        return shared_library(folders, tags)
+    if wanted not in (*folders, *ADDED_FOLDERS):
+        sidebar.refuse(OutsideError(wanted))
+        st.stop()
+    return shared_library((wanted,), tags)
 
 
 def _view(

@@ -31,6 +31,7 @@ if _TYPE_CHECKING:
     from gradwatch.backends.keras.config.create import create_optimizer
     from gradwatch.checks import Finding, diagnose
     from gradwatch.comparing.summary import summarize
+    from gradwatch.dashboard.notebook import show
     from gradwatch.runs import Run, find_runs, open_run
 
 __version__ = _VERSION
@@ -53,6 +54,7 @@ __all__ = [
     "explain",
     "find_runs",
     "open_run",
+    "show",
     "summarize",
     "watch",
 ]
@@ -64,6 +66,7 @@ _READING = {
     "Run": "runs",
     "find_runs": "runs",
     "open_run": "runs",
+    "show": "dashboard.notebook",
     "summarize": "comparing.summary",
 }
 _TRAINING = {

@@ -12,7 +12,7 @@ import typer
 
 from gradwatch._lazy import load_training
 from gradwatch.cli.usage import Port, bad_input_exits, say
-from gradwatch.dashboard import server
+from gradwatch.dashboard.child import running_dashboard
 
 
 def demo(
@@ -27,7 +27,7 @@ def demo(
         say("Loading TensorFlow ...", err=False)
         training = load_training("keras.demo", "gradwatch demo")
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gradwatch-")))
-        address = stack.enter_context(server.running_dashboard([str(folder)], port))
+        address = stack.enter_context(running_dashboard([str(folder)], port))
         say(f"Open {address} to watch it train. Something will go wrong.", err=False)
         training.train(folder / "demo", seconds)
         say(f"Training is over. The dashboard stays at {address} (Ctrl-C stops it)", err=False)

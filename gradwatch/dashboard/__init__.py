@@ -2,6 +2,7 @@
 
 `server` starts Streamlit, `library` lists and opens the runs that it may read, and `prefetch` fills
 the caches while the browser is busy. `summaries` keeps a row for each run, for the Runs page.
+`child` runs all that in a process of its own, which `notebook` shows in a cell.
 """
 
 import threading
@@ -9,3 +10,5 @@ import threading
 # The server's thread and each visitor's load the same packages. Two that did so at once, from
 # different ends, would wait on each other, and Python would hand one of them half a module.
 IMPORTING = threading.Lock()
+# The folders that a notebook has asked this server to show since it started.
+ADDED_FOLDERS: set[str] = set()

@@ -18,6 +18,10 @@ _MAX_OPEN_RUNS = 12
 _RELIST_SECONDS = 0.2
 # A bucket that takes seconds to list is listed less often.
 _REST_PER_SECOND_OF_LISTING = 10
+_WAITING = (
+    "run will show up here as soon as it starts: give the folder to gradwatch.watch, or to a "
+    "GradWatch callback."
+)
 
 
 class OutsideError(LookupError):
@@ -124,17 +128,15 @@ class Library:
                 listing.folders.append(place.address)
                 runs = find_runs(place.address)
             except (OSError, ValueError, ImportError) as error:
-                listing.problems.append(str(error))
                 # Storage that does not answer has not lost its runs.
                 gone = isinstance(error, FileNotFoundError)
+                waiting = f"{folder} does not exist yet. If that is the right path, a {_WAITING}"
+                listing.problems.append(waiting if gone else str(error))
                 listing.paths.update({} if gone else self._last_listed[folder])
                 continue
             self._last_listed[folder] = {}
             if not runs:
-                listing.problems.append(
-                    f"There are no runs in {place.address} yet. One will show up here as soon as "
-                    "it starts: give the folder to gradwatch.watch, or to a GradWatch callback."
-                )
+                listing.problems.append(f"There are no runs in {place.address} yet. A {_WAITING}")
             for run in runs:
                 nested = len(self._folders) > 1 and run.path != place.address
                 name = f"{place.name}/{run.name}" if nested else run.name

@@ -1,4 +1,4 @@
-"""Starts Streamlit on `app/`: in this process for `gradwatch serve`, or in a child for the demo."""
+"""Runs Streamlit on `app/`, in this process."""
 
 import contextlib
 import gc
@@ -7,12 +7,10 @@ import ipaddress
 import os
 import signal
 import socket
-import subprocess
 import sys
-import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gradwatch.dashboard import IMPORTING
@@ -34,7 +32,7 @@ def serve(
         """Print the address, and get the first page ready while the browser loads its scripts."""
         try:
             # It is left running, since a firewall may keep out only this machine.
-            if not _comes_up(host, port):
+            if not comes_up(host, port):
                 warn(
                     f"The dashboard has not answered at {address(host, port)} in "
                     f"{START_SECONDS} s. If a browser cannot open it either, stop it with "
@@ -63,28 +61,6 @@ def serve(
     from streamlit.web.cli import main as streamlit
 
     streamlit(_arguments(folders, tags, host, port), prog_name="streamlit", standalone_mode=False)
-
-
-@contextlib.contextmanager
-def running_dashboard(folders: Sequence[str], port: int | None = None) -> Iterator[str]:
-    """Serve `folders`, which need not exist yet, from a child process. Yields the address.
-
-    Should this process be killed, the child's stdin closes, and the child ends itself.
-    """
-    port = choose_port(LOOPBACK, port)
-    command = [sys.executable, "-m", __name__, str(port), *folders]
-    with (
-        tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log) as child,
-    ):
-        try:
-            if not _comes_up(LOOPBACK, port, lambda: child.poll() is None):
-                log.seek(0)
-                raise OSError(f"The dashboard did not start. {log.read()[-500:]}".strip())
-            yield address(LOOPBACK, port)
-        finally:
-            # It holds nothing that needs saving, and this ends even a child that hangs.
-            child.kill()
 
 
 def sample_runs() -> str:
@@ -149,7 +125,7 @@ def answers(host: str, port: int) -> bool:
             return False
 
 
-def _comes_up(host: str, port: int, is_alive: Callable[[], bool] = lambda: True) -> bool:
+def comes_up(host: str, port: int, is_alive: Callable[[], bool] = lambda: True) -> bool:
     """Wait until the server answers, ends or runs out of time."""
     deadline = time.monotonic() + START_SECONDS
     while not answers(host, port):
@@ -180,18 +156,6 @@ def _exit_soon_after_a_signal() -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def _exit_when_stdin_closes() -> None:
-    # The pipe moves off stdin, since on Windows a read that waits there blocks the loading of DLLs.
-    pipe = os.dup(0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-    def wait() -> None:
-        os.read(pipe, 1)
-        os._exit(0)
-
-    threading.Thread(target=wait, daemon=True).start()
-
-
 def _reachable(host: str) -> str:
     return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
 
@@ -201,8 +165,3 @@ def _installed(name: str) -> Path:
     package = Path(__file__).resolve().parents[1]
     inside = package / name
     return inside if inside.is_dir() else package.parent / name.removeprefix("_")
-
-
-if __name__ == "__main__":
-    _exit_when_stdin_closes()
-    serve(sys.argv[2:], (), LOOPBACK, int(sys.argv[1]), print, print)

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from gradwatch.dashboard.server import running_dashboard
+from gradwatch.dashboard.child import running_dashboard
 from tests.app.browser import browser_for_tests
 from tests.app.visitor import visiting
 

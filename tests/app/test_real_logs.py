@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from gradwatch.dashboard.server import running_dashboard
+from gradwatch.dashboard.child import running_dashboard
 from tests.app.visitor import PAGES
 
 LOGS = Path(__file__).parents[3] / "shared" / "logs"

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 import gradwatch as gw
 from gradwatch.cli import app
 from gradwatch.dashboard import prefetch, server
+from gradwatch.dashboard.child import running_dashboard
 from gradwatch.dashboard.library import Library, OutsideError
 from tests.app.browser import browser_for_tests
 from tests.app.visitor import Visitor, started
@@ -100,7 +101,7 @@ def test_serve_stops_when_it_is_told_to(tmp_path, trouble, sign):
 def test_a_running_dashboard_avoids_a_taken_port_and_ends_with_its_block(tmp_path, monkeypatch):
     with socket.create_server((server.LOOPBACK, 0)) as taken:
         monkeypatch.setattr(server, "DEFAULT_PORT", taken.getsockname()[1])
-        with server.running_dashboard([str(tmp_path / "not yet")]) as address:
+        with running_dashboard([str(tmp_path / "not yet")]) as address:
             port = urlsplit(address).port
             assert port != server.DEFAULT_PORT
             assert server.answers(server.LOOPBACK, port)
