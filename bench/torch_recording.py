@@ -2,21 +2,25 @@
 
 import contextlib
 import itertools
+import multiprocessing
 import os
+import re
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 import gradwatch as gw
-from bench.table import Row, at_most, main, ratios, spread, take_turns
+from bench.table import AGAIN, PLAIN, Clock, Row, Spent, at_most, main, slowdown, spread, take_turns
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-_SECONDS_A_TURN, _DETAIL_EVERY, _CLASSES = 0.8, 10, 10
+# A turn is as long as the time between two drains, and has its share of detail steps.
+_SECONDS_A_TURN, _DETAIL_EVERY, _PROBE_EVERY, _CLASSES = 0.8, 10, 500, 10
+_WATCHED, _PROBED = "watch, with probes and replay", "a probe on every tenth step"
 Step = Callable[[Tensor, Tensor], object]
 Workload = Callable[[], tuple[nn.Module, Tensor]]
 
@@ -46,6 +50,12 @@ def tiny() -> tuple[nn.Module, Tensor]:
     return nn.Sequential(*layers), torch.randn(32, 64)
 
 
+def large_mlp() -> tuple[nn.Module, Tensor]:
+    """50 million weights. It alone trains by SGD, which hides the least."""
+    layers = [part for _ in range(12) for part in (nn.Linear(2048, 2048), nn.ReLU())]
+    return nn.Sequential(*layers, nn.Linear(2048, _CLASSES)), torch.randn(64, 2048)
+
+
 class Trial:
     """A model that trains a little at a time, between its rivals' turns."""
 
@@ -55,7 +65,8 @@ class Trial:
         # Endless fresh labels, so that no model converges on gradients of zero.
         labels = torch.randint(_CLASSES, (1009, len(self._inputs)), device=_DEVICE)
         self._labels = itertools.cycle(labels)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-5)
+        kind = torch.optim.SGD if workload is large_mlp else torch.optim.AdamW
+        self.optimizer = kind(self.model.parameters(), 1e-5)
         self.folder, self.stack = tempfile.mkdtemp(dir=root), stack
         self.before_update: Callable[[], object] = lambda: None
         self.flush: Callable[[], object] = lambda: None
@@ -69,20 +80,21 @@ class Trial:
         self.optimizer.step()
         return loss
 
-    def seconds_a_step(self, steps: int) -> float:
+    def time_a_step(self, steps: int) -> Spent:
         """Through the last write, so that none of it falls into another's turn."""
-        started = time.perf_counter()
+        clock = Clock()
         for labels in itertools.islice(self._labels, steps):
             self._step(self._inputs, labels)
         self.flush()
         if _DEVICE == "cuda":
             torch.cuda.synchronize()
-        return (time.perf_counter() - started) / steps
+        return clock.read().per(steps)
 
 
-def _watched(trial: Trial, *, wrap: bool = False) -> Step:
-    watcher = trial.stack.enter_context(gw.watch(trial.folder, trial.optimizer, model=trial.model))
-    trial.flush, step = watcher._session.flush, watcher.wrap(trial.step) if wrap else trial.step
+def _watched(trial: Trial, probe_every: int = _PROBE_EVERY) -> Step:
+    block = gw.watch(trial.folder, trial.optimizer, model=trial.model, probe_every=probe_every)
+    watcher = trial.stack.enter_context(block)
+    trial.flush, step = watcher._session.flush, watcher.wrap(trial.step)
     return lambda *batch: watcher.step(loss=step(*batch))
 
 
@@ -112,45 +124,82 @@ def _anomaly(trial: Trial) -> Step:
 
 
 _QUIET = {"silent": True, "x_disable_stats": True, "console": "off"}
-_VARIANTS: dict[str, Callable[[Trial], Step]] = {
-    "plain": lambda trial: trial.step,
-    "plain again": lambda trial: trial.step,
-    "watch": _watched,
-    "watch, with probes and replay": lambda trial: _watched(trial, wrap=True),
+_RIVALS = {
     "Lightning's grad_norm": _grad_norm,
     "wandb.watch, offline": _wandb,
     "anomaly mode": _anomaly,
 }
-_TARGETS = {cnn: 1.03, transformer: 1.03, tiny: 1.15}
+_VARIANTS: dict[str, Callable[[Trial], Step]] = {
+    PLAIN: lambda trial: trial.step,
+    AGAIN: lambda trial: trial.step,
+    _WATCHED: _watched,
+    _PROBED: lambda trial: _watched(trial, _DETAIL_EVERY),
+    **_RIVALS,
+}
+_TARGETS = {cnn: 1.02, transformer: 1.02, tiny: 1.15}
 
 
-def race(workload: Workload, variants: Sequence[str], root: Path, rounds: int) -> Iterator[Row]:
+def race(
+    workload: Workload, variants: Sequence[str], root: Path, rounds: int
+) -> tuple[str, dict[str, list[Spent]]]:
+    """The workload's title, and the time of a step in each round, by variant."""
     with contextlib.ExitStack() as stack:
-        trials = {name: Trial(workload, name, root, stack) for name in ("plain", *variants)}
-        lengths = {}
-        for name, trial in trials.items():
-            trial.seconds_a_step(2)
-            periods = round(_SECONDS_A_TURN / trial.seconds_a_step(8) / _DETAIL_EVERY)
-            lengths[name] = max(1, periods) * _DETAIL_EVERY
-        times = take_turns([*trials], lambda n: trials[n].seconds_a_step(lengths[n]), rounds)
-    plain = times.pop("plain")
-    for name, seconds in times.items():
-        what = f"{workload.__name__} ({statistics.median(plain) * 1e3:.3g} ms a step): {name}"
-        if name.startswith("watch"):
-            yield at_most(what, ratios(seconds, plain), _TARGETS[workload], "x")
-        else:
-            yield Row(what, spread(ratios(seconds, plain), "x"))
+        trials = {name: Trial(workload, name, root, stack) for name in variants}
+        for trial in trials.values():
+            trial.time_a_step(3)
+        seconds = trials[variants[0]].time_a_step(3).wall
+        length = max(1, round(_SECONDS_A_TURN / seconds / _DETAIL_EVERY)) * _DETAIL_EVERY
+        times = take_turns(variants, lambda name: trials[name].time_a_step(length), rounds)
+    usual = statistics.median(spent.wall for spent in times[variants[0]])
+    return f"PyTorch, {workload.__name__} ({usual * 1e3:.3g} ms a step)", times
+
+
+def _against_plain(workload: Workload, limit: float, root: Path, rounds: int) -> Row:
+    title, times = race(workload, [PLAIN, _WATCHED, AGAIN], root, rounds)
+    return slowdown(title, times, _WATCHED, limit)
 
 
 def steps(root: Path, rounds: int) -> Iterator[Row]:
+    for workload, limit in _TARGETS.items():
+        yield _against_plain(workload, limit, root, rounds)
+
+
+def large(root: Path, rounds: int) -> Iterator[Row]:
+    yield _against_plain(large_mlp, 1.10, root, rounds)
+
+
+def memory(root: Path, rounds: int) -> Iterator[Row]:
+    def peak(variant: str) -> int:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(_peak_memory, variant, root).result()
+
+    found = [peak(_WATCHED) / peak(PLAIN) for _ in range(rounds)]
+    yield at_most("PyTorch, large_mlp: peak memory", found, 1.05, "x")
+
+
+def _peak_memory(variant: str, root: Path) -> int:
+    """Of the GPU, or else of the whole process, through two probes and two detail steps."""
+    with contextlib.ExitStack() as stack:
+        Trial(large_mlp, variant, root, stack).time_a_step(_DETAIL_EVERY + 1)
+    if _DEVICE == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def probes(root: Path, rounds: int) -> Iterator[Row]:
+    """The medians of `steps` leave them out, since few turns have one."""
     for workload in _TARGETS:
-        yield from race(workload, list(_VARIANTS)[1:4], root, rounds)
+        title, times = race(workload, [_WATCHED, _PROBED], root, rounds)
+        more = [b.wall / a.wall - 1 for a, b in zip(*times.values(), strict=True)]
+        shares = [100 * share * _DETAIL_EVERY / _PROBE_EVERY for share in more]
+        yield Row(f"{title}: a probe, shared out over its steps", spread(shares, "%"))
 
 
 def rivals(root: Path, rounds: int) -> Iterator[Row]:
     for workload in _TARGETS:
-        yield from race(workload, list(_VARIANTS)[4:], root, rounds)
+        title, times = race(workload, [PLAIN, *_RIVALS], root, rounds)
+        yield from (slowdown(f"{title}: {name}", times, name) for name in _RIVALS)
 
 
 if __name__ == "__main__":
-    main(__doc__, {steps: 15, rivals: 5})
+    main(__doc__, {steps: 9, large: 4, memory: 1, probes: 3, rivals: 3}, {steps: 4})

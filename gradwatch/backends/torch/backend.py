@@ -21,6 +21,7 @@ from gradwatch.backends.torch.rows import Reader
 from gradwatch.chain.advice import Chain
 from gradwatch.chain.equality import same_chain
 from gradwatch.chain.problems import warn
+from gradwatch.chain.processors import SkipSpikes
 from gradwatch.events.manifest import Audit
 from gradwatch.recording.backend import Rows
 from gradwatch.recording.user_stage import UserStage
@@ -52,6 +53,7 @@ def attached(
         elif chain:
             hook.attachments.insert(0, chain := (*chain,))
             hook.rebuild()
+            backend.brings_skipping = any(isinstance(stage, SkipSpikes) for stage in chain)
         yield backend
     finally:
         backend.stop()
@@ -64,6 +66,7 @@ def attached(
 class TorchBackend:
     # A check is judged on the host, from the same norms in every process.
     in_lockstep = False
+    store = staticmethod(shards.store)
 
     def __init__(self, hook: Hook, model: Module | None, scaler: GradScaler | None) -> None:
         self.optimizer, self.model, self.is_chief = hook.optimizer, model, shards.is_chief()
@@ -71,6 +74,7 @@ class TorchBackend:
         # A trainer may tell more, before `start`.
         self.versions = {"torch": str(torch.__version__)}
         self.user_stage = UserStage()
+        self.brings_skipping = False
         self.updates = _ITERATIONS.get(self.optimizer, 0)
         self._reader: Reader | None = None
         self._latch: Latch | None = None
@@ -85,7 +89,9 @@ class TorchBackend:
         info, count = support.describe(self.optimizer), self.iterations()
         self._reader = Reader(self._journal, info, self.versions, self.user_stage, count)
         self._is_sharded = any(map(shards.is_sharded, self.names.values()))
-        self._hook.observer = self.observer = StepObserver(self._hook, self._journal, self._scaler)
+        self.observer = StepObserver(self._hook, self._journal, self._scaler, self.user_stage)
+        self._hook.observer = self.observer
+        self.observer.judges_raw = self.brings_skipping and self.user_stage.processor is not None
         self.observer.latch = self._latch
         self._undo.callback(self.observer.close)
         self._undo.enter_context(self.optimizer.register_load_state_dict_post_hook(self._restore))

@@ -1,26 +1,33 @@
 """What a detail step adds to the norms."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradwatch.backends.torch import bundles, internals, shards, tensors
+from gradwatch.backends.torch import bundles, internals, shards, tensors, totals
 from gradwatch.backends.torch.gradients import Gradients
 from gradwatch.backends.torch.tensors import fetched
 from gradwatch.events.block import ABSENT, Floats
-from gradwatch.events.stats import GRADIENT_STATS, WEIGHT_STATS, Stat
+from gradwatch.events.stats import GRADIENT_STATS, STATS, WEIGHT_STATS, Stat
 from gradwatch.recording import samples
 
 # A sparse gradient up to this size is simply made dense. A larger one's table is never copied.
 _LARGE_TABLE = 1 << 16
+# Of a model with more weights, the large tensors are not copied to measure their update: sampled.
+_MOST_COPIED, _LARGE_WEIGHT, _PRIMES = 1 << 24, 1 << 18, (61, 67, 71)
+_UPDATE_NORM = WEIGHT_STATS.index(STATS["update_norm"])
 
 
 class GradientDetails:
     def __init__(self, grads: Gradients) -> None:
+        is_finite = tensors.is_on_host(grads.row) and grads.is_finite
         values = {name: _as_counted(g) for name, g in grads.present.items()}
-        self._bundles = bundles.measure(values, GRADIENT_STATS, grads.loss_scale, sampled=True)
+        self._bundles = bundles.measure(
+            values, GRADIENT_STATS, grads.loss_scale, sampled=True, is_finite=is_finite
+        )
 
     def fetch(self, columns: Mapping[str, int]) -> Floats:
         rows = np.zeros((len(columns), samples.GRADIENT_WIDTH))
@@ -35,12 +42,21 @@ class WeightDetails:
     def __init__(self, grads: Gradients) -> None:
         self._measured = {"weight": bundles.measure(grads.variables, _stats_of("weight"))}
         tables = {name for name, g in grads.present.items() if _is_large_table(g)}
-        self._before = {n: w.clone() for n, w in grads.variables.items() if n not in tables}
+        kept = {name: w for name, w in grads.variables.items() if name not in tables}
+        self._strides, self._shares = _strides(kept), dict[str, float]()
+        self._before = {name: self._part(name, weight).clone() for name, weight in kept.items()}
 
     def finish(self, variables: Mapping[str, Tensor]) -> None:
         updates, self._before = self._before, {}
-        internals.subtract_each(list(updates.values()), [variables[name] for name in updates])
+        internals.subtract_each([*updates.values()], [self._part(n, variables[n]) for n in updates])
+        self._shares = {n: updates[n].numel() / variables[n].numel() for n in self._strides}
         self._measured["update"] = bundles.measure(updates, _stats_of("update"))
+
+    def _part(self, name: str, weight: Tensor) -> Tensor:
+        if name not in self._strides:
+            return weight
+        in_memory = sorted(range(weight.ndim), key=weight.stride, reverse=True)
+        return weight.permute(in_memory).reshape(-1)[:: self._strides[name]]
 
     def fetch(self, columns: Mapping[str, int]) -> Floats:
         rows = np.full((len(columns), len(WEIGHT_STATS)), ABSENT)
@@ -48,6 +64,8 @@ class WeightDetails:
             stats = [WEIGHT_STATS.index(stat) for stat in _stats_of(subject)]
             for bundle in measured:
                 rows[np.ix_([columns[name] for name in bundle.names], stats)] = bundle.fetch()
+        for name, share in self._shares.items():
+            rows[columns[name], _UPDATE_NORM] /= math.sqrt(share)
         return rows
 
 
@@ -58,11 +76,11 @@ class Summaries:
         self._parts = {}
         for name in (name for name in names if name in grads.present and grads.size(name)):
             gradient, norm = _as_counted(grads.present[name]), grads.norms[name]
-            own = bundles.real(tensors.elements(gradient).reshape(-1))
+            own = totals.real(tensors.elements(gradient).reshape(-1))
             own = own if own.numel() else own.new_zeros(1)
             ends = torch.stack([-own.amin(), own.amax(), own.sum()]).to(norm)
             ends = shards.combined(ends, shards.groups_of(gradient), _widened)
-            self._parts[name] = torch.cat([ends, norm[None]]), bundles.sample(own[None])[0]
+            self._parts[name] = torch.cat([ends, norm[None]]), bundles.sample(own)
 
     def fetch(self) -> dict[str, Floats]:
         found = {}
@@ -71,6 +89,15 @@ class Summaries:
             counts = samples.buckets(fetched(sample), -minus_low, high)
             found[name] = np.array([-minus_low, high, total, norm, *counts])
         return found
+
+
+def _strides(weights: Mapping[str, Tensor]) -> dict[str, int]:
+    """For those whose update is estimated. A prime that divides no axis meets all columns alike."""
+    sizes = {name: w.numel() for name, w in weights.items() if tensors.is_plain(w)}
+    if sum(sizes.values()) <= _MOST_COPIED:
+        return {}
+    large = {name: size for name, size in sizes.items() if size > _LARGE_WEIGHT}
+    return {name: next((p for p in _PRIMES if size % p), 1) for name, size in large.items()}
 
 
 def _widened(ends: Tensor) -> Tensor:

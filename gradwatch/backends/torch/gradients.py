@@ -21,9 +21,9 @@ class Gradients:
 
     variables: Mapping[str, Tensor]
     by_name: Mapping[str, Tensor | None]
-    # A scalar for each gradient that is present.
-    norms: Mapping[str, Tensor]
-    # What `by_name` and `norms` are still multiplied by. Only `unscaled` ones go through a stage.
+    # The norm of each gradient that is present, in order.
+    vector: Tensor
+    # What the gradients and their norms are still multiplied by. A stage gets them `unscaled`.
     loss_scale: Tensor | None = None
 
     @classmethod
@@ -33,19 +33,24 @@ class Gradients:
         gradients: Mapping[str, Tensor | None],
         loss_scale: Tensor | None = None,
     ) -> "Gradients":
-        return cls(variables, gradients, _norms(gradients), loss_scale)
+        present = [gradient for gradient in gradients.values() if gradient is not None]
+        return cls(variables, gradients, tensors.norms(present), loss_scale)
 
     @property
     def present(self) -> Mapping[str, Tensor]:
-        if len(self.norms) == len(self.by_name):
+        if self.vector.numel() == len(self.by_name):
             return self.by_name
         return {name: g for name, g in self.by_name.items() if g is not None}
 
     @functools.cached_property
+    def norms(self) -> Mapping[str, Tensor]:
+        return dict(zip(self.present, self.vector.unbind(), strict=True))
+
+    @functools.cached_property
     def row(self) -> Tensor:
         """Each variable's true norm, or ABSENT."""
-        if len(self.norms) == len(self.variables):
-            row = torch.stack([self.norms[name] for name in self.variables])
+        if self.vector.numel() == len(self.variables):
+            row = self.vector
         else:
             device = next(iter((self.norms or self.variables).values())).device
             absent = torch.full((), ABSENT, dtype=tensors.widest(device), device=device)
@@ -57,7 +62,7 @@ class Gradients:
     @functools.cached_property
     def is_finite(self) -> bool:
         """This waits for the device."""
-        return math.isfinite(self.row.amax())
+        return tensors.are_finite(self.row)
 
     def unscaled(self) -> "Gradients":
         if self.loss_scale is None:
@@ -73,14 +78,14 @@ class Gradients:
         if not gone:
             return self
         kept = {name: g for name, g in self.by_name.items() if name not in gone}
-        return replace(self, by_name=kept, norms={n: v for n, v in self.norms.items() if n in kept})
+        return self._with(kept, {})
 
     def changed(self, gradients: Mapping[str, Tensor]) -> "Gradients":
         if not gradients:
             return self
-        device = next(iter(self.norms.values())).device if self.norms else None
-        norms = {name: norm.to(device) for name, norm in _norms(gradients).items()}
-        return replace(self, by_name={**self.by_name, **gradients}, norms={**self.norms, **norms})
+        vector = tensors.norms(list(gradients.values()))
+        vector = vector.to(self.vector.device) if self.norms else vector
+        return self._with({**self.by_name, **gradients}, dict(zip(gradients, vector, strict=True)))
 
     def scaled(self, factors: Mapping[str, float]) -> "Gradients":
         hits = self._among(factors).items()
@@ -147,12 +152,13 @@ class Gradients:
         if any(g.dtype.itemsize < 4 for g in new.values()):
             return self.changed(new)  # rounding to half precision moves the norm
         norms = {n: _multiplied(self.norms[n], factor) for n, factor in factors.items()}
-        return replace(self, by_name={**self.by_name, **new}, norms={**self.norms, **norms})
+        return self._with({**self.by_name, **new}, norms)
 
-
-def _norms(gradients: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
-    present = {name: g for name, g in gradients.items() if g is not None}
-    return dict(zip(present, tensors.norms(list(present.values())), strict=True))
+    def _with(self, by_name: Mapping[str, Tensor | None], new: Mapping[str, Tensor]) -> "Gradients":
+        """`new` has the norms of those that differ."""
+        norms = {**self.norms, **new}
+        kept = [norms[name] for name, gradient in by_name.items() if gradient is not None]
+        return replace(self, by_name=by_name, vector=torch.stack(kept) if kept else self.vector[:0])
 
 
 def _multiplied(tensor: Tensor, factor: Tensor) -> Tensor:

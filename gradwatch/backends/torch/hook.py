@@ -48,7 +48,8 @@ class Hook:
         self.names: dict[str, Tensor] = {}
         self.pipeline = Pipeline((), (), self.advice)
         self._known: list[tuple[int, bool]] = []
-        self._trained: dict[str, Tensor] = {}
+        # What `trained` last gave.
+        self.variables: dict[str, Tensor] = {}
         self._depth = 0
         self._decision: Decision | None = None
         self._hidden: list[tuple[Tensor, Tensor]] = []
@@ -107,15 +108,16 @@ class Hook:
             names = optimizer_names(self.optimizer, self.model)
             is_new = list(names) != list(self.names)
             self._known, self.names, live = known, names, dict(known)
-            self._trained = {name: p for name, p in names.items() if live[id(p)]}
+            self.variables = {name: p for name, p in names.items() if live[id(p)]}
             if is_new:
                 self.rebuild()
-        return self._trained
+        return self.variables
 
     def gradients(self, loss_scale: Tensor | None = None) -> Gradients:
-        """Of the parameters that `trained` last gave."""
-        trained = self._trained
-        return Gradients.measure(trained, {n: p.grad for n, p in trained.items()}, loss_scale)
+        return Gradients.measure(self.variables, self.unmeasured(), loss_scale)
+
+    def unmeasured(self) -> dict[str, Tensor | None]:
+        return {name: parameter.grad for name, parameter in self.variables.items()}
 
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -145,7 +147,7 @@ class Hook:
             if self._decision is None:
                 self._before_update()
             elif self.pipeline.chain:
-                with torch.no_grad():
+                with torch.set_grad_enabled(False):
                     applies = self._decision.outcome == Outcome.APPLIED
                     self._hand_over(self.pipeline.again(self.gradients()) if applies else None)
             return loss
@@ -153,7 +155,7 @@ class Hook:
         return followed
 
     def _before_update(self) -> None:
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             if not self.trained():
                 return
             if self.pipeline.chain:
@@ -197,7 +199,7 @@ class Hook:
         """An optimizer passes over a parameter with no `.grad`. Zeros would still move it."""
         final: Mapping[str, Tensor] = grads.present if grads else {}
         targets, sources = [], []
-        for name, parameter in self._trained.items():
+        for name, parameter in self.variables.items():
             old, new = parameter.grad, final.get(name)
             if new is None and old is not None:
                 self._hidden.append((parameter, old))
@@ -225,7 +227,7 @@ class Hook:
         decision, self._decision = self._decision, None
         self._show()
         self._take_back()
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             self.pipeline.finish(decision)
             if self.observer:
                 self.observer.finish(decision)

@@ -24,6 +24,9 @@ _NAMES = (
     "_foreach_norm",
     "_foreach_copy_",
     "_foreach_sub_",
+    "_fused_sgd_",
+    "_lazy_clone",
+    "_C._is_cow_tensor",
     "Tensor._version",
     "_C._current_autograd_node",
     "_C._autograd._get_sequence_nr",
@@ -73,11 +76,42 @@ def even_if_lazy() -> AbstractContextManager[None]:
 
 def version(tensor: Tensor) -> int:
     """It rises with each change in place, except through `.data` or by `GradScaler.unscale_`."""
-    return 0 if tensor.is_inference() else int(tensor._version)
+    try:
+        count: int = tensor._version
+    except RuntimeError:  # it was made in inference mode
+        return 0
+    return count
 
 
-def each_norm(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return list(torch._foreach_norm(tensors, 2, dtype=torch.float64))
+def seal_each(tensors: Sequence[Tensor]) -> bool:
+    """Make their memory copy-on-write. With no second owner, a write copies nothing, but shows.
+
+    Memory that cannot be resized is shared, as with a NumPy array, whose writes would not show.
+    """
+    try:
+        for tensor in tensors:
+            if type(tensor) is not Tensor or not tensor.untyped_storage().resizable():
+                return False
+            torch._lazy_clone(tensor)
+    except RuntimeError:  # it is sparse, or not from the usual allocator
+        return False
+    return True
+
+
+def unseal_each(tensors: Sequence[Tensor]) -> bool:
+    """Whether all were still sealed."""
+    try:
+        were_sealed = all(map(torch._C._is_cow_tensor, tensors))
+        for tensor in tensors:
+            tensor.data_ptr()
+    except RuntimeError:  # one has become sparse
+        return False
+    return were_sealed
+
+
+def each_norm(tensors: Sequence[Tensor], order: float = 2) -> Sequence[Tensor]:
+    norms: Sequence[Tensor] = torch._foreach_norm(tensors, order, dtype=torch.float64)
+    return norms
 
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:
@@ -94,6 +128,22 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 def subtract_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     if targets:
         torch._foreach_sub_(targets, sources)
+
+
+def add_each_unless(targets: Sequence[Tensor], sources: Sequence[Tensor], skip: Tensor) -> None:
+    """SGD's fused kernel is the only op with a branch on the device: it returns if `skip` is 1."""
+    plain = dict.fromkeys(("nesterov", "maximize", "is_first_step"), False)
+    torch._fused_sgd_(
+        targets,
+        sources,
+        [],
+        weight_decay=0,
+        momentum=0,
+        lr=-1,
+        dampening=0,
+        found_inf=skip,
+        **plain,
+    )
 
 
 def loss_scale(scaler: GradScaler) -> Tensor | None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from gradwatch.backends.torch import shards
+from gradwatch.backends.torch import shards, tensors
 from gradwatch.backends.torch.details import GradientDetails, Summaries, WeightDetails
 from gradwatch.backends.torch.gradients import Gradients
 from gradwatch.chain import processors as p
@@ -30,7 +30,7 @@ class Look:
     norms: Tensor
     sparse: Sequence[str]
     details: GradientDetails | None = None
-    # Only if someone has had to wait for the answer.
+    # Only where the answer costs no wait, or someone has had to wait for it.
     is_finite: bool | None = None
 
 
@@ -47,6 +47,8 @@ class Entry:
     is_touched: bool = False
     # A fused optimizer decides on the device whether to skip.
     found_inf: Tensor | float = 0.0
+    # The norms from before a trainer's clip, if `SkipSpikes` is to judge those.
+    unclipped: Tensor | None = None
     # The stage of a `SkipSpikes` that skips this call, or -1.
     spike: Tensor | float = -1.0
     # The stage of a check that failed, its failures in a row, and whether that is its limit.
@@ -86,13 +88,14 @@ class Entry:
             if look.details is None:
                 self.positions[0].details = None
 
-    def has_failed(self) -> bool:
-        """This waits for the device, unless the answers are known."""
-        looks = list({id(look): look for look in self.positions}.values())
-        unknown = [look.norms for look in looks if look.is_finite is None]
-        if any(look.is_finite is False for look in looks):
-            return True
-        return not all(math.isfinite(norms.amax()) for norms in unknown)
+    def failure(self) -> Tensor | float:
+        """A number that is finite unless a gradient failed at some position. This never waits."""
+        raw = self.positions[0]
+        if raw.is_finite is False:
+            return math.nan
+        looks = {id(look): look for look in self.positions if not look.is_finite}
+        norms = [look.norms.to(raw.norms.device) for look in looks.values()]
+        return torch.cat(norms).amax() if norms else 0.0
 
 
 class Journal:
@@ -101,16 +104,16 @@ class Journal:
     def __init__(self, detail_every: int) -> None:
         self.entries: deque[Entry] = deque()
         self.pace = Pace(detail_every)
-        # A change through `.data` leaves no trace. Until the drain has seen one, gradients that
-        # show none share their details with `raw`, except on the first detail step.
+        # On a GPU a change through `.data` leaves no trace. Until the drain has seen one, gradients
+        # that show none share their details with `raw`, except on the first detail step.
         self.is_wary = False
         self._has_detailed = False
         self.harmless = _Harmless()
 
     def look(self, grads: Gradients, *, will_update: bool = True, may_wait: bool = False) -> Look:
-        """If it `may_wait` for the device, a step that fails is a detail step too."""
+        """On a CPU, or if it `may_wait` for the device, a step that fails is a detail step too."""
         look = _look(grads, [name for name, g in grads.present.items() if g.is_sparse])
-        look.is_finite = grads.is_finite if may_wait else None
+        look.is_finite = grads.is_finite if may_wait or tensors.is_on_host(look.norms) else None
         if self.pace.is_detail(will_update=will_update, failed=look.is_finite is False):
             look.details = self.measured(GradientDetails, grads)
         return look

@@ -10,20 +10,27 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from gradwatch.backends.torch import internals, shards, support
+from gradwatch.backends.torch import internals, support
 from gradwatch.backends.torch.backward import BackwardTap
 from gradwatch.backends.torch.gradients import Gradients
 from gradwatch.backends.torch.hook import Hook
 from gradwatch.backends.torch.journal import Entry, Journal, Look
+from gradwatch.backends.torch.marks import Marks
 from gradwatch.backends.torch.pipeline import Decision
 from gradwatch.chain.problems import warn
+from gradwatch.chain.wrappers import OwnClip
 from gradwatch.events.block import Outcome
 from gradwatch.recording.backend import LEAST_SCALE
+from gradwatch.recording.user_stage import UserStage
 
 _NO_BACKWARD = (
     "gradwatch saw no backward pass before optimizer.step(), so `raw` is what the optimizer was "
     "handed, after any clip of your own. That happens when .grad is assigned by hand, with "
     "compiled autograd, and when the optimizer steps inside backward."
+)
+_HIDDEN_SPIKES = (
+    "SkipSpikes gets the gradients after your own clip, which hides spikes from it. Remove that "
+    "clip, and attach [SkipSpikes(), GlobalNormClip(...)] instead."
 )
 
 
@@ -33,24 +40,31 @@ class Latch(Protocol):
     @property
     def is_armed(self) -> bool: ...
 
-    def keep(self, optimizer: Optimizer) -> None:
-        """The step has failed, and the weights are still those that it saw."""
+    def keep_if(self, optimizer: Optimizer, failure: Tensor | float) -> None:
+        """Before the update. The step has failed if `failure` is NaN or Inf."""
 
 
 @dataclass
 class _Raw:
-    """The latest backward pass. It holds no gradient, which `zero_grad` must be able to free."""
+    """The latest backward pass."""
 
     look: Look
-    marks: list[tuple[int, int]]
+    # As `Gradients.vector`: still scaled.
+    vector: Tensor
+    marks: Marks
     learning_rate: Tensor | float
     loss_scale: Tensor | None = None
     was_offered: Callable[[], bool] = lambda: False
 
 
 class StepObserver:
-    def __init__(self, hook: Hook, journal: Journal, scaler: GradScaler | None) -> None:
+    def __init__(
+        self, hook: Hook, journal: Journal, scaler: GradScaler | None, user_stage: UserStage
+    ) -> None:
         self._hook, self._journal, self._scaler = hook, journal, scaler
+        self._user_stage = user_stage
+        # Whether `SkipSpikes` looks past the clip: that of a trainer, whose callback brought it.
+        self.judges_raw = False
         self.harmless: contextlib.AbstractContextManager[None] = journal.harmless
         self.latch: Latch | None = None
         # A trainer sets this while it knows that more micro-batches will follow.
@@ -77,22 +91,31 @@ class StepObserver:
         self._journal.close(entry, Outcome.OVERFLOW, self._hook.pipeline.dropped)
 
     def decide(self, loss_scale: Tensor | None, overflow: Tensor | bool) -> Decision:
-        grads = self._hook.gradients(loss_scale)
         raw, self._raw = self._raw, None
         if raw and raw.was_offered():
             self._raw, raw = raw, None
             self.settle()
         if raw and not self._journal.pace.calls and self._scaler is None:
             self._find_scaler(raw)
-        if raw is None or raw.look.variables is not grads.variables:
+        pipeline, by_name = self._hook.pipeline, self._hook.unmeasured()
+        is_touched = False
+        if raw and raw.look.variables is self._hook.variables:
+            is_touched = raw.marks.show_change(by_name.values())
+        else:
+            grads = self._hook.gradients(loss_scale)
             if raw is None and grads.present and self._hook.advice.is_new(_NO_BACKWARD):
                 warn(_NO_BACKWARD)
             raw = self._look(grads)
-        pipeline, is_touched = self._hook.pipeline, raw.marks != _marks(grads)
+        if raw.marks.prove_no_write(by_name.values()) and not is_touched:
+            grads = Gradients(raw.look.variables, by_name, raw.vector, loss_scale)
+        else:
+            grads = Gradients.measure(raw.look.variables, by_name, loss_scale)
         self._entry = entry = self._journal.open(
             pipeline.chain, raw.look, grads, self._rate(), raw.loss_scale, is_touched=is_touched
         )
         entry.found_inf = overflow.clone() if isinstance(overflow, Tensor) else 0.0
+        if pipeline.skips_spikes and isinstance(self._user_stage.processor, OwnClip):
+            self._mind_the_clip(entry)
         decision = pipeline.decide(grads, entry, overflow)
         self._journal.seal(entry)
         self._keep_if_failed(entry, raw.loss_scale)
@@ -103,15 +126,21 @@ class StepObserver:
         if entry:
             self._journal.close(entry, decision.outcome, self._hook.pipeline.dropped)
 
+    def _mind_the_clip(self, entry: Entry) -> None:
+        """A clip before the chain leaves no spike to see."""
+        if self.judges_raw:
+            entry.unclipped = entry.positions[0].norms
+        elif self._hook.advice.is_new(_HIDDEN_SPIKES):
+            warn(_HIDDEN_SPIKES)
+
     def _follow(self) -> None:
         """Parameters may have been added, replaced or made since the last step."""
         if (trained := self._hook.trained()) is not self._trained:
             self._trained, self._group = trained, support.main_group(self._hook.optimizer)
-            self._is_sharded = any(map(shards.is_sharded, trained.values()))
             self._tap.follow(self._hook.names.values())
 
     def _after_backward(self) -> None:
-        with torch.no_grad(), self.harmless:
+        with torch.set_grad_enabled(False), self.harmless:
             self.settle()
             self._raw = None
             if not self.expects_more and self._hook.trained():
@@ -122,10 +151,10 @@ class StepObserver:
         if grads.variables is not self._trained:
             self._follow()
         pipeline = self._hook.pipeline
-        is_armed = self.latch is not None and self.latch.is_armed and not self._is_sharded
-        may_wait = pipeline.guard.has_checks or is_armed
+        may_wait = pipeline.guard.has_checks
         look = self._journal.look(grads, will_update=pipeline.will_update, may_wait=may_wait)
-        raw = _Raw(look, _marks(grads), self._rate(), grads.loss_scale)
+        marks = Marks(grads.by_name.values())
+        raw = _Raw(look, grads.vector, marks, self._rate(), grads.loss_scale)
         if self._scaler:
             raw.was_offered = internals.was_offered(self._scaler, self._hook.optimizer)
         return raw
@@ -146,11 +175,10 @@ class StepObserver:
 
     def _keep_if_failed(self, entry: Entry, loss_scale: Tensor | None) -> None:
         """Overflow is how a loss scaler finds its scale."""
-        is_kept = self.latch is not None and self.latch.is_armed and entry.has_failed()
-        if is_kept and self.latch and (loss_scale is None or loss_scale <= LEAST_SCALE):
+        if self.latch and self.latch.is_armed:
             with self.harmless:
-                self.latch.keep(self._hook.optimizer)
-
-
-def _marks(grads: Gradients) -> list[tuple[int, int]]:
-    return [(id(gradient), internals.version(gradient)) for gradient in grads.present.values()]
+                failure = entry.failure()
+                if loss_scale is not None and (isinstance(failure, Tensor) or failure):
+                    device = getattr(failure, "device", loss_scale.device)
+                    failure = torch.where(loss_scale.to(device) <= LEAST_SCALE, failure, 0.0)
+                self.latch.keep_if(self._hook.optimizer, failure)

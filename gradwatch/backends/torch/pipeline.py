@@ -33,13 +33,16 @@ class Decision:
     rescaled: list[tuple[Tensor, float, Tensor]] = field(default_factory=list)
     # Each function to call after the update, with the variables that reached it.
     afterwards: list[tuple[AfterUpdate, list[Tensor]]] = field(default_factory=list)
-    # On the device: the stage that found a spike, or -1. The outcome does not yet allow for it.
+    # On the device: the first stage that found a spike, or -1. `outcome` may not yet allow for it.
     spike: Tensor | None = None
+
+    def note_spike(self, stage: int, is_spike: Tensor) -> None:
+        earlier = -1 if self.spike is None else self.spike
+        self.spike = torch.where(is_spike & (earlier < 0), stage, earlier)
 
     def skips_spike(self) -> bool:
         """Wait for the device to tell, and mend the outcome."""
-        spike, self.spike = self.spike, None
-        if spike is None or spike.tolist() < 0:
+        if self.spike is None or self.spike.tolist() < 0:
             return False
         self.outcome, self.rescaled = Outcome.SKIPPED, []
         return True
@@ -58,6 +61,7 @@ class Pipeline:
         self._judges = {
             index: SpikeJudge(s) for index, s in enumerate(chain) if isinstance(s, p.SkipSpikes)
         }
+        self.skips_spikes = bool(self._judges)
         # By stage: the variables that it has been seen to drop.
         self.dropped: dict[int, frozenset[str]] = {}
 
@@ -84,8 +88,8 @@ class Pipeline:
         decision, usable = Decision(Outcome.APPLIED, grads), not (held or overflow is True)
         counts = usable
         failed: list[tuple[int, Gradients]] = []
+        grads = handed = grads.unscaled() if self.chain else grads
         for index, (processor, stage) in enumerate(zip(self.chain, self._plan, strict=True)):
-            grads = grads.unscaled()
             if entry:
                 entry.before_stage(index, processor, stage, grads)
             else:
@@ -99,9 +103,13 @@ class Pipeline:
             elif isinstance(processor, p.CheckGradient):
                 if counts and not self.guard.passes(index, grads):
                     usable, failed = False, [*failed, (index, grads)]
+                if counts and entry:
+                    entry.positions[-1].is_finite = grads.is_finite
             elif isinstance(processor, p.SkipSpikes):
+                unclipped = entry.unclipped if entry and grads is handed else None
                 if counts:
-                    self._judge(index, grads, overflow, decision, entry)
+                    norms = grads.row if unclipped is None else unclipped
+                    decision.note_spike(index, self._judges[index].is_spike(norms, overflow))
             elif isinstance(processor, AfterUpdate):
                 variables = [grads.variables[name] for name in grads.by_name]
                 decision.afterwards.insert(0, (processor, variables))
@@ -110,6 +118,8 @@ class Pipeline:
             if entry:
                 entry.add_position(grads)
         decision.gradients = grads
+        if entry and decision.spike is not None:
+            entry.spike = decision.spike
         if not usable:
             decision.outcome = (
                 Outcome.OVERFLOW if overflow is True and not held else Outcome.SKIPPED
@@ -136,21 +146,6 @@ class Pipeline:
             for variable in variables:
                 if (value := stage.func(variable)) is not None and stage.assigns:
                     variable[...] = value
-
-    def _judge(
-        self,
-        index: int,
-        grads: Gradients,
-        overflow: Tensor | bool,
-        decision: Decision,
-        entry: Entry | None,
-    ) -> None:
-        """Of several stages that find a spike, the first speaks."""
-        spike = torch.where(self._judges[index].is_spike(grads, overflow), index, -1)
-        earlier = decision.spike
-        decision.spike = spike if earlier is None else torch.where(earlier < 0, spike, earlier)
-        if entry:
-            entry.spike = decision.spike
 
     def _run(
         self, index: int, processor: p.GradientProcessor, stage: Stage, grads: Gradients

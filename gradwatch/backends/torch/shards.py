@@ -1,11 +1,15 @@
 """A `DTensor`, as FSDP2 makes: this process's part of it, and totals over all the parts."""
 
+import datetime
 import functools
 import sys
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+from gradwatch.backends.torch import internals
+from gradwatch.recording.workers import Store
 
 # The process groups that a tensor is split over. None for a plain one.
 Groups = tuple[object, ...]
@@ -46,8 +50,23 @@ def combined(values: Tensor, groups: Groups, combine: Callable[[Tensor], Tensor]
     return values
 
 
-def is_chief() -> bool:
+def has_peers() -> bool:
     distributed = torch.distributed
-    return not (
-        distributed.is_available() and distributed.is_initialized() and distributed.get_rank()
-    )
+    is_on = distributed.is_available() and distributed.is_initialized()
+    return bool(is_on and distributed.get_world_size() > 1)
+
+
+def is_chief() -> bool:
+    return not (has_peers() and torch.distributed.get_rank())
+
+
+def store() -> Store | None:
+    if not has_peers():
+        return None
+    shared = internals.store_of_the_group()
+
+    def get(key: str, seconds: float) -> str:
+        shared.wait([key], datetime.timedelta(seconds=seconds))
+        return str(shared.get(key).decode())
+
+    return Store(shared.set, get)

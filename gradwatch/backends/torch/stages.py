@@ -58,9 +58,9 @@ class SpikeJudge:
     def __init__(self, stage: SkipSpikes) -> None:
         self._stage, self._memory = stage, torch.from_numpy(spikes.fresh_memory(stage))
 
-    def is_spike(self, grads: Gradients, overflow: Tensor | bool) -> Tensor:
+    def is_spike(self, norms: Tensor, overflow: Tensor | bool) -> Tensor:
         """An `overflow` that only the device knows of counts as a norm of NaN: for nothing."""
-        norm = tensors.joint_norm(grads.row.clamp(min=0))
+        norm = tensors.joint_norm(norms.clamp(min=0))
         norm = torch.where(norm.isinf(), norm, norm.clamp(max=torch.finfo(torch.float32).max))
         if isinstance(overflow, Tensor):
             norm = torch.where(overflow.to(norm.device) > 0, torch.nan, norm).reshape(())

@@ -1,5 +1,6 @@
 """Norms of any tensor, which are NaN or Inf only if an element is."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
@@ -17,10 +18,24 @@ _WITHOUT_FLOAT64 = {"mps", "xla"}
 _CPU_PIECE = 1 << 18
 # Up to here, float32 counts exactly.
 _DEVICE_PIECE = 1 << 24
+# From this size on, a CPU sums squares in float32 first, in rows too short to lose a digit.
+_LARGE, _ROW = 1 << 15, 1 << 10
+# Below this, the squares that underflow in float32 could matter.
+_LEAST_RMS = 1e-15
 
 
 def widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type in _WITHOUT_FLOAT64 else torch.float64
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    """Whether its values can be read with no wait for a device."""
+    return bool(tensor.is_cpu)
+
+
+def are_finite(values: Tensor) -> bool:
+    """Of a vector. This waits for the device."""
+    return all(map(math.isfinite, values.tolist()))
 
 
 def piece_size(device: torch.device) -> int:
@@ -54,10 +69,10 @@ def grouped(keys: Iterable[Hashable]) -> Iterable[list[int]]:
     return places.values()
 
 
-def norms(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """A scalar for each, on the device of the first."""
+def norms(tensors: Sequence[Tensor]) -> Tensor:
+    """A vector, on the device of the first."""
     if len({(type(t), t.layout, t.dtype, t.device) for t in tensors}) == 1 and is_plain(tensors[0]):
-        return _alike(tensors)
+        return torch.stack(_alike(tensors))
     own = [elements(tensor) for tensor in tensors]
     found: dict[int, Tensor] = {}
     groups = [shards.groups_of(tensor) for tensor in tensors]
@@ -65,7 +80,7 @@ def norms(tensors: Sequence[Tensor]) -> list[Tensor]:
         values = torch.stack(_alike([own[place] for place in places]))
         values = shards.combined(values, groups[places[0]], joint_norm)
         found.update(zip(places, values.to(own[0].device, widest(own[0].device)), strict=True))
-    return [found[place] for place in range(len(tensors))]
+    return torch.stack([found[place] for place in range(len(own))]) if own else torch.empty(0)
 
 
 def joint_norm(values: Tensor) -> Tensor:
@@ -75,21 +90,29 @@ def joint_norm(values: Tensor) -> Tensor:
     return (values / unit).square().sum(0).sqrt() * unit
 
 
-def _alike(tensors: Sequence[Tensor]) -> list[Tensor]:
+def _alike(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     first = tensors[0]
     if first.dtype not in _NARROW or widest(first.device) != torch.float64:
         return [_in_pieces(tensor, _scaled_norms) for tensor in tensors]
-    if not first.is_cpu or max(map(Tensor.numel, tensors)) <= _CPU_PIECE:
+    if not is_on_host(first) or max(map(Tensor.numel, tensors)) < _LARGE:
         return internals.each_norm(tensors)
-    small = [tensor for tensor in tensors if tensor.numel() <= _CPU_PIECE]
+    small = [tensor for tensor in tensors if tensor.numel() < _LARGE]
     known = iter(internals.each_norm(small) if small else ())
-    return [
-        next(known) if tensor.numel() <= _CPU_PIECE else _in_pieces(tensor, internals.each_norm)
-        for tensor in tensors
-    ]
+    return [next(known) if tensor.numel() < _LARGE else _on_host(tensor) for tensor in tensors]
 
 
-def _in_pieces(tensor: Tensor, measure: Callable[[Sequence[Tensor]], list[Tensor]]) -> Tensor:
+def _on_host(tensor: Tensor) -> Tensor:
+    """One pass in float32, and another in float64 only if that leaves the safe range."""
+    if tensor.dtype == torch.float32:
+        flat, rest = tensor.reshape(-1), tensor.numel() % _ROW
+        rows = torch.linalg.vector_norm(flat[rest:].view(-1, _ROW), dim=1)
+        norm = internals.each_norm([torch.cat([flat[:rest], rows]) if rest else rows])[0]
+        if _LEAST_RMS * math.sqrt(len(flat)) < norm.tolist() < math.inf:
+            return norm
+    return _in_pieces(tensor, internals.each_norm)
+
+
+def _in_pieces(tensor: Tensor, measure: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> Tensor:
     if not tensor.numel():
         return tensor.new_zeros((), dtype=widest(tensor.device))
     return joint_norm(torch.stack(measure(tensor.reshape(-1).split(piece_size(tensor.device)))))

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 import gradwatch as gw
 from tests.backends.torch import loops as m
+from tests.recording.findings import SPIKE, scripted
 
 
 def data():
@@ -68,6 +69,20 @@ def skips_like_a_twin(wrap, rank, fused):
     return weights(data, [gw.SkipSpikes()]) == weights(data[:12] + data[14:], [])
 
 
+def stops(rank, folder, watches=True):
+    """If every rank `watches`, the chief finds something on step 5."""
+    model = torch.nn.parallel.DistributedDataParallel(m.mlp().cpu())
+    optimizer, steps = torch.optim.SGD(model.parameters(), 0.01), 0
+    watcher = gw.watch(folder, optimizer, stop_on="warning", verbose=False)
+    is_watched = watches or not rank
+    with scripted() as checks, watcher if is_watched else contextlib.nullcontext():
+        for batch in data()[rank::2] * 5:
+            if (steps := steps + 1) == 5 and watches and not rank:
+                checks.tell(SPIKE)
+            m.train(model, optimizer, [batch], watcher if is_watched else None)
+    return [steps, watcher.stopped_by == SPIKE, checks.started]
+
+
 def refusal():
     model = FullyShardedDataParallel(m.mlp().cpu(), device_id=torch.device("cpu"))
     try:
@@ -83,5 +98,6 @@ if __name__ == "__main__":
     wraps = {"ddp": torch.nn.parallel.DistributedDataParallel, "fsdp2": sharded}
     said = {name: train(wrap(m.mlp().cpu()), rank, root / name) for name, wrap in wraps.items()}
     said["skips"] = [skips_like_a_twin(w, rank, f) for w in wraps.values() for f in (False, True)]
+    said["stops"] = [stops(rank, root / "stops"), stops(rank, root / "chief", watches=False)]
     print(json.dumps(said | {"fsdp1": refusal()}))
     dist.destroy_process_group()

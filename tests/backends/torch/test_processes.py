@@ -64,5 +64,14 @@ def test_both_skip_the_spike_of_one_under_either_wrapper_fused_or_not(trained):
     assert [rank["skips"] for rank in trained[1]] == [[True] * 4] * 2
 
 
+def test_both_stop_on_the_same_step_for_what_only_the_chief_found(trained):
+    assert [rank["stops"][0] for rank in trained[1]] == [[32, True, 1], [32, True, 0]]
+    assert len(gw.open_run(trained[0] / "stops").steps()) == 32
+
+
+def test_stop_on_hangs_no_one_where_only_the_chief_watches(trained):
+    assert [rank["stops"][1] for rank in trained[1]] == [[40, False, 1], [40, False, 0]]
+
+
 def test_fsdp1_is_refused_with_the_way_out(trained):
     assert all("fully_shard" in rank["fsdp1"] for rank in trained[1])

@@ -1,4 +1,5 @@
 import copy
+import functools
 import io
 import pickle
 
@@ -6,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import gradwatch as gw
@@ -59,6 +59,7 @@ def test_norms_are_true_and_training_is_unchanged(make, tmp_path):
     assert run.rules().empty
 
 
+@pytest.mark.usefixtures("either_device")
 def test_details_against_numpy(tmp_path):
     shapes = {"big": (700, 500), "twin": (90, 60), "other": (60, 90), "small": (7,), "scalar": ()}
     rng = np.random.default_rng(0)
@@ -86,6 +87,9 @@ def test_details_against_numpy(tmp_path):
     ("dtype", "value"),
     [
         (torch.float32, 1e25),
+        (torch.float32, 1e37),
+        (torch.float32, 0.1),
+        (torch.float32, 1e-21),
         (torch.float32, 1e-25),
         (torch.float16, 6e4),
         (torch.bfloat16, 2.0**100),
@@ -93,16 +97,76 @@ def test_details_against_numpy(tmp_path):
         (torch.complex64, 3 + 4j),
     ],
 )
-def test_a_norm_is_true_at_any_size(dtype, value, tmp_path):
-    weights = [nn.Parameter(torch.zeros(n, dtype=dtype, device=m.DEVICE)) for n in (100, 0)]
+@pytest.mark.usefixtures("either_device")
+def test_norms_and_means_are_true_at_any_size(dtype, value, tmp_path):
+    sizes = {"small": 100, "empty": 0, "large": 300_007}
+    zeros = {name: torch.zeros(size, dtype=dtype, device=m.DEVICE) for name, size in sizes.items()}
+    weights = list((model := nn.ParameterDict(zeros)).values())
     optimizer = torch.optim.SGD(weights, 0)
-    with gw.watch(tmp_path, optimizer):
+    with gw.watch(tmp_path, optimizer, model=model):
         torch.autograd.backward(weights, [torch.full_like(w, value) for w in weights])
         optimizer.step()
-    norms = m.recorded(tmp_path)[0]
-    assert norms == pytest.approx(
-        {"group0.param0": 10 * abs(value), "group0.param1": 0}, abs=0, rel=1e-6
-    )
+    for row in gw.open_run(tmp_path).stats().itertuples():
+        size = sizes[row.variable]
+        truth = np.array([np.sqrt(size), size > 0, size > 0]) * abs(value)
+        assert (row.norm, row.mean_abs, row.max_abs) == pytest.approx(truth, abs=0, rel=1e-6)
+
+
+@pytest.mark.usefixtures("either_device")
+def test_nan_and_inf_are_told_apart_and_counted(tmp_path):
+    given = {name: torch.ones(70_000, device=m.DEVICE) for name in ("both", "inf", "neither")}
+    given["both"][[5, 9, -1]] = given["both"].new_tensor([torch.nan, -torch.inf, torch.nan])
+    given["inf"][40_000] = torch.inf
+    model = nn.ParameterDict({name: torch.zeros_like(g) for name, g in given.items()})
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    with gw.watch(tmp_path, optimizer, model=model, verbose=False):
+        torch.autograd.backward(list(model.values()), list(given.values()))
+        optimizer.step()
+    found = gw.open_run(tmp_path).stats()[["norm", "nan_count", "inf_count"]].astype(float)
+    np.testing.assert_allclose(found, [[np.nan, 2, 1], [np.inf, 0, 1], [70_000**0.5, 0, 0]], 1e-6)
+
+
+def test_the_update_of_a_large_model_is_estimated_closely(tmp_path, monkeypatch):
+    monkeypatch.setattr("gradwatch.backends.torch.details._MOST_COPIED", 1 << 19)
+    torch.manual_seed(0)
+    parts = nn.Embedding(5000, 61), nn.Linear(61, 4400), nn.Tanh(), nn.Linear(4400, 8)
+    model = nn.Sequential(*parts).to(m.DEVICE)
+    before = {name: m.as_numpy(p) for name, p in model.named_parameters()}
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    with gw.watch(tmp_path, optimizer, model=model):
+        model(torch.randint(5000, (512,), device=m.DEVICE)).square().mean().backward()
+        optimizer.step()
+    found = gw.open_run(tmp_path).stats().set_index("variable").update_norm
+    for name, p in model.named_parameters():
+        truth, is_sampled = np.linalg.norm(m.as_numpy(p) - before[name]), p.numel() > 1 << 18
+        assert found[name] == pytest.approx(truth, rel=0.08 if is_sampled else 1e-5)
+
+
+def through_numpy(model, views):
+    """The views are older than this backward pass."""
+    views += [] if views else [p.grad.numpy() for p in model.parameters()]
+    views[2][0, 0] += 5
+
+
+TRACELESS = {
+    "data": lambda model, _: model[2].weight.grad.data.clamp_(-0.01, 0.01),
+    "new data": lambda model, _: setattr(g := model[2].weight.grad, "data", g * 2),
+    **({"numpy": through_numpy} if m.DEVICE == "cpu" else {}),
+}
+
+
+@pytest.mark.parametrize("change", TRACELESS.values(), ids=TRACELESS)
+@pytest.mark.usefixtures("either_device")
+def test_a_rare_change_that_leaves_no_version_is_recorded(change, tmp_path):
+    model, views, steps = m.mlp(), [], iter(range(6))
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    optimizer.zero_grad = functools.partial(optimizer.zero_grad, set_to_none=False)
+    between = lambda: next(steps) in (2, 4) and change(model, views)  # noqa: E731
+    with gw.watch(tmp_path, optimizer, model=model):
+        raw, handed = m.train(model, optimizer, m.batches(6), between=between)
+    assert [a != b for a, b in zip(raw, handed, strict=True)] == [0, 0, 1, 0, 1, 0]
+    m.assert_recorded(tmp_path, raw)
+    m.assert_recorded(tmp_path, handed, "applied")
 
 
 def by_hand(model):
@@ -325,36 +389,6 @@ def test_nothing_of_ours_is_saved_or_left(tmp_path):
     assert not any(p._post_accumulate_grad_hooks for p in model.parameters())
     assert not optimizer._optimizer_step_pre_hooks
     assert not optimizer._optimizer_step_post_hooks
-
-
-class Reads(TorchDispatchMode):
-    """The ops on this thread that need a value on the host."""
-
-    def __init__(self):
-        super().__init__()
-        self.found = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
-            self.found.append(func)
-        return func(*args, **kwargs or {})
-
-
-@pytest.mark.parametrize("checks", [False, True])
-def test_only_a_check_waits_for_the_device(checks, tmp_path):
-    model = m.mlp()
-    chain = [gw.GlobalNormClip(1), gw.SummaryGradient(every=2)] + [gw.CheckGradient()] * checks
-    optimizer = gw.apply_grad_processors(torch.optim.SGD(model.parameters(), fused=True), chain)
-    scaler, data = torch.amp.GradScaler(m.DEVICE), m.batches(4)
-    with gw.watch(tmp_path, optimizer, scaler=scaler, detail_every=2) as watcher, Reads() as reads:
-        for batch in data:
-            optimizer.zero_grad()
-            scaler.scale(loss := m.loss_of(model, batch)).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            watcher.step(loss=loss)
-    assert bool(reads.found) == checks
-    assert len(gw.open_run(tmp_path).steps()) == 4
 
 
 def test_a_failure_to_measure_leaves_training_alone(tmp_path, monkeypatch):

@@ -95,6 +95,15 @@ def test_nothing_follows_a_skipped_update_and_a_check_still_speaks(tmp_path):
     assert outcomes(tmp_path) == {7: "skipped", 10: "skipped"}
 
 
+def test_a_loops_own_clip_hides_spikes_and_that_is_said(tmp_path):
+    model = m.mlp()
+    optimizer = gw.apply_grad_processors(torch.optim.SGD(model.parameters()), [gw.SkipSpikes()])
+    clip = functools.partial(nn.utils.clip_grad_norm_, list(model.parameters()), 1.0)
+    warns = pytest.warns(gw.GradWatchWarning, match="hides spikes")
+    with warns, gw.watch(tmp_path, optimizer) as watcher:
+        m.train(model, optimizer, m.batches(3), watcher, clip)
+
+
 def test_fused_sgd_skips_a_parameters_first_update():
     def run(sizes):
         early, late = (nn.Parameter(torch.ones(3, device=m.DEVICE)) for _ in "ab")

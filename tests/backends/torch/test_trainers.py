@@ -120,11 +120,11 @@ def test_lightning_stops_at_a_check_and_detaches(tmp_path):
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_lightning_skips_a_spike(fused, tmp_path):
+def test_lightning_skips_a_spike_that_its_clip_would_hide(fused, tmp_path):
     def run(data, *callbacks):
         module = Module()
         module.configure_optimizers = lambda: torch.optim.AdamW(module.parameters(), fused=fused)
-        trainer = fit(module, tmp_path, *callbacks, data=data, max_epochs=1)
+        trainer = fit(module, tmp_path, *callbacks, data=data, max_epochs=1, gradient_clip_val=1)
         return module, trainer.optimizers[0]
 
     data, clean = m.with_spikes(10, 7)
@@ -150,13 +150,12 @@ class InOrder(torch.utils.data.IterableDataset):
         return ({"x": x, "labels": y} for x, y in self.rows)
 
 
-def test_hugging_face_skips_a_spike(tmp_path):
+def test_hugging_face_skips_a_spike_that_its_clip_would_hide(tmp_path):
     def run(data, *callbacks):
         arguments = transformers.TrainingArguments(
             tmp_path / "out",
             per_device_train_batch_size=16,
             max_steps=len(data),
-            max_grad_norm=0,
             lr_scheduler_type="constant",
             **QUIET,
         )

@@ -143,7 +143,7 @@ class Hook(hook.Hook):
         for stage in () if entry else pipeline.chain:
             self.advice.on_unwatched(stage, hook.TO_WATCH)
         decision = pipeline.decide(raw, entry, overflow)
-        if decision.skips_spike():
+        if decision.outcome == Outcome.APPLIED and decision.skips_spike():
             pipeline.discard_total()
         if self.journal and entry:
             self.journal.seal(entry)

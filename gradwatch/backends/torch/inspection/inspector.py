@@ -1,17 +1,21 @@
 """Shows probes and replay the training step: see `gradwatch.recording.inspections.Inspector`."""
 
+import contextlib
+import math
+import operator
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
-from gradwatch.backends.torch import internals
+from gradwatch.backends.torch import internals, shards, tensors
 from gradwatch.backends.torch.backend import TorchBackend
+from gradwatch.backends.torch.inspection import shadow
+from gradwatch.backends.torch.inspection.awaited import Awaited
 from gradwatch.backends.torch.inspection.listening import Listener
-from gradwatch.backends.torch.inspection.losses import Losses
 from gradwatch.backends.torch.inspection.nests import arrays_in
 from gradwatch.backends.torch.inspection.probes.probing import Probing
 from gradwatch.backends.torch.inspection.replay.origins import unknown
@@ -22,6 +26,7 @@ from gradwatch.backends.torch.inspection.rerun.reach import Reach
 from gradwatch.backends.torch.inspection.scene import Scene, chain_of
 from gradwatch.backends.torch.inspection.sites import run_step
 from gradwatch.chain.problems import warn
+from gradwatch.chain.processors import CheckGradient
 from gradwatch.events.inspections import Cut, Probe
 from gradwatch.recording.inspections import Replayed
 from gradwatch.recording.recorder import Options
@@ -41,8 +46,17 @@ def inspected(
     return inspector
 
 
+class _Suspect(NamedTuple):
+    """A step that may have failed."""
+
+    calls: list[Call]
+    # That whose gradients did, unless only the loss did, and the updates that the step had made.
+    backend: TorchBackend | None = None
+    updates: int = 0
+
+
 class Inspector:
-    """A failed step is replayed at once, before its update, so no weight needs a copy."""
+    """A failed step is replayed before its update, or on a GPU later, from a `Shadow`."""
 
     def __init__(self, backends: Sequence[TorchBackend], probe_every: int | None) -> None:
         self._backends, self._probing = backends, Probing(backends, probe_every)
@@ -50,8 +64,12 @@ class Inspector:
         self._replayed: Replayed | Exception | None = None
         # The calls of the latest step, and how many updates came before it, and before its loss.
         self._calls: deque[Call] = deque(maxlen=_MOST_CALLS)
-        self._began = self._noted = self._updates()
-        self._losses: Losses[list[Call]] = Losses()
+        self._first = self._began = self._noted = self._updates()
+        self._awaited: Awaited[_Suspect] = Awaited()
+        # With the variables that each optimizer had when it was made.
+        self._shadow: shadow.Shadow | None = None
+        self._shadowed: list[object] = []
+        self._needs_shadow = self._is_sharded = False
         self._postponed: Optimizer | None = None
         self._has_given_up = False
         # A trainer knows that its last step has come, whose probe then takes no second run.
@@ -82,7 +100,7 @@ class Inspector:
         """The scene, if this call is to be probed."""
         for backend in self._backends:
             backend.settle()
-        self._look_at_losses(waiting=False)
+        self._is_still_armed(waiting=False)
         if self._calls:
             self._calls[-1].step.overwrites |= self._calls[-1].was_overwritten
         if (updates := self._updates()) != self._began:
@@ -92,6 +110,9 @@ class Inspector:
         if is_due or step.calls < STUDIED_CALLS:
             scene = self._scene(step, args, kwargs)
             step.study(scene.reach)
+        self._needs_shadow |= is_due and self._shadow is None
+        if self._needs_shadow and updates > self._first and self.is_armed:
+            self._make_shadow((scene or self._scene(step, args, kwargs)).reach)
         self._calls.append(Call(step, args, kwargs, updates))
         step.calls += 1
         return scene if is_due else None
@@ -100,7 +121,7 @@ class Inspector:
         step.end_study()
         if self._postponed is not None:
             optimizer, self._postponed = self._postponed, None
-            self.keep(optimizer)
+            self._keep(optimizer)
 
     def close(self) -> None:
         """Let go of the batches."""
@@ -127,32 +148,70 @@ class Inspector:
     def is_armed(self) -> bool:
         return self._is_armed and self._replayed is None
 
-    def keep(self, optimizer: Optimizer) -> None:
+    def keep_if(self, optimizer: Optimizer, failure: torch.Tensor | float) -> None:
+        """This waits for the device only where the weights cannot be kept without."""
+        if isinstance(failure, torch.Tensor):
+            if not self._calls:
+                return
+            if not tensors.is_on_host(failure) and self._keeps_on_device(failure):
+                self._awaited.add(failure, self._suspect(optimizer))
+                return
+            failure = failure.tolist()
+        if not math.isfinite(failure):
+            self._keep(optimizer)
+
+    def _keeps_on_device(self, failure: torch.Tensor) -> bool:
+        """A sharded model is not replayed, so it needs no weights."""
+        if self._shadow and all(map(operator.is_, self._shadowed, self._names())):
+            with contextlib.suppress(RuntimeError):  # a weight has moved, or changed its type
+                self._shadow.fill_if(failure)
+                return True
+        if self._shadow and self._is_still_armed(waiting=True):
+            self._shadow = None
+        return self._is_sharded
+
+    def _make_shadow(self, reach: Reach) -> None:
+        """A check waits anyway. Processes must replay at the same time, to tell each other."""
+        self._needs_shadow, weights = False, reach.parameters
+        self._is_sharded = any(map(shards.is_sharded, weights))
+        checks = any(isinstance(s, CheckGradient) for b in self._backends for s in chain_of(b))
+        if not (checks or shards.has_peers() or reach.obstacle) and shadow.is_affordable(weights):
+            self._shadow, self._shadowed = shadow.Shadow(weights), self._names()
+
+    def _names(self) -> list[object]:
+        return [backend.names for backend in self._backends]
+
+    def _suspect(self, optimizer: Optimizer) -> _Suspect:
+        failed = next(backend for backend in self._backends if backend.optimizer is optimizer)
+        return _Suspect(list(self._calls), failed, self._updates() - self._began)
+
+    def _keep(self, optimizer: Optimizer) -> None:
         """The optimizer's gradients have failed, and its weights are still intact."""
         if internals.backward_id() >= 0:
             self._postponed = optimizer
-        elif self._look_at_losses(waiting=True) and self._calls:
-            failed = next(backend for backend in self._backends if backend.optimizer is optimizer)
-            self._replay(list(self._calls), failed)
+        elif self._is_still_armed(waiting=True) and self._calls:
+            self._replay(self._suspect(optimizer))
 
     def note_loss(self, loss: torch.Tensor | float | None) -> None:
         """After a call. The first loss after an update is that step's."""
-        is_new, self._noted = self._updates() != self._noted, self._updates()
-        if is_new and loss is not None and self._calls and self.is_armed:
-            self._losses.add(loss, list(self._calls))
-            self._look_at_losses(waiting=False)
+        noted, self._noted = self._noted, self._updates()
+        if noted != self._noted and loss is not None and self._calls and self.is_armed:
+            self._awaited.add(loss, _Suspect(list(self._calls)))
+            self._is_still_armed(waiting=False)
 
-    def _look_at_losses(self, *, waiting: bool) -> bool:
-        """Whether it is still armed after that."""
-        if self.is_armed and (calls := self._losses.first_failed(waiting=waiting)):
-            self._replay(calls, None)
+    def _is_still_armed(self, *, waiting: bool) -> bool:
+        """After replaying any step that has turned out to have failed."""
+        if self.is_armed and (suspect := self._awaited.first_failed(waiting=waiting)):
+            self._replay(suspect)
         return self.is_armed
 
-    def _replay(self, calls: list[Call], failed: TorchBackend | None) -> None:
-        self._losses.clear()
+    def _replay(self, suspect: _Suspect) -> None:
+        self._awaited.clear()
+        calls, failed, updates = suspect
         try:
             began, scene = time.monotonic(), self._scene_of(calls[-1])
-            found = Replay(scene, failed, self._updates() - self._began).run(calls)
+            with self._shadow.in_place() if self._shadow else contextlib.nullcontext():
+                found = Replay(scene, failed, updates).run(calls)
             origin = found.origin
             if not scene.reach.obstacle:
                 origin = self._ranks.agreed(origin, found.call.after, time.monotonic() - began)
@@ -168,13 +227,14 @@ class Inspector:
 
     def arm(self, armed: bool) -> None:
         self._is_armed, self._replayed = armed, None
-        self._losses.clear()
+        self._shadow, self._needs_shadow = None, armed
+        self._awaited.clear()
 
     def is_open(self) -> bool:
         return self._replayed is None
 
     def replay(self) -> Replayed:
-        self._look_at_losses(waiting=True)
+        self._is_still_armed(waiting=True)
         if isinstance(self._replayed, Exception):
             raise self._replayed
         if (

@@ -209,3 +209,41 @@ def test_wrap_takes_a_function_and_goes_outside_compile(tmp_path):
         watcher.wrap(torch.ones(()))
     with pytest.raises(RuntimeError, match="the other way round"):
         torch.compile(watcher.wrap(torch.sin), backend="eager")(torch.ones(()))
+
+
+class Root(nn.Module):
+    def forward(self, x):
+        return x.sqrt()  # the late root
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_a_failure_that_is_heard_of_late_is_replayed_on_the_weights_it_had(tmp_path):
+    def parts():
+        model = stack(gain=Gain(), root=Root(), drop=nn.Dropout(0.1))
+        return model, torch.optim.AdamW(model.parameters(), 0.01)
+
+    model, optimizer = parts()
+    watcher = train(tmp_path, model, spoilt(0, steps=9), optimizer=optimizer)
+    assert_born(tmp_path, "backward", "root", "sqrt", "the late root")
+    np.testing.assert_array_equal(watcher.failed_batch[0], spoilt(0, steps=9)[STEP][0])
+    twin, plain = parts()
+    for batch in spoilt(0, steps=9):
+        step_of(twin, plain)(*batch)
+    assert model.head.weight.isnan().all()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), equal_nan=True)
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+def test_a_layer_that_joins_later_is_not_blamed(tmp_path):
+    model = stack(gain=Gain(), more=nn.Sequential(), root=Root())
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def growing():
+        for number, batch in enumerate(spoilt(-1)):
+            if number == STEP - 1:
+                model.more.append(Gain())
+                optimizer.add_param_group({"params": model.more.parameters()})
+            yield batch
+
+    train(tmp_path, model, growing(), optimizer=optimizer)
+    assert_born(tmp_path, "forward", "root", "sqrt", "the late root")

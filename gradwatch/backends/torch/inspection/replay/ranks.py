@@ -10,7 +10,7 @@ from dataclasses import replace
 import msgspec
 import torch
 
-from gradwatch.backends.torch import internals
+from gradwatch.backends.torch import internals, shards
 from gradwatch.events.inspections import Origin
 
 # The others began their replays with this one's, and so need about as long.
@@ -24,10 +24,9 @@ class Ranks:
 
     def agreed(self, own: Origin, call: int, seconds: float) -> Origin:
         """`seconds` is how long this process's replay took. Only the first process ever waits."""
-        group = torch.distributed
-        if not (group.is_available() and group.is_initialized()):
+        if not shards.has_peers():
             return own
-        store = internals.store_of_the_group()
+        group, store = torch.distributed, internals.store_of_the_group()
         keys = [f"gradwatch/{self._session}/{call}/{n}" for n in range(group.get_world_size())]
         if rank := group.get_rank():
             store.set(keys[rank], msgspec.json.encode(own))

@@ -86,7 +86,8 @@ class Call:
         self.step, self.after, self._state = step, after, step.save()
         # Each tensor that it was given, with its version then, and whether it has a copy.
         self._given: list[tuple[torch.Tensor, int, bool]] = []
-        self.args, self.kwargs = mapped(self._kept, (args, kwargs))
+        self.args = tuple(mapped(self._kept, argument) for argument in args)
+        self.kwargs = mapped(self._kept, kwargs) if kwargs else {}
         self._autocast = {
             kind: torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
             for kind in step.devices
