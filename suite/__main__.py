@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from suite import held_out, skipping, tuning
+from suite import held_out, live, skipping, tuning
 from suite.scoring import Result, evaluate, score
 
 PARTS = {"tuning": tuning, "held-out": held_out}
@@ -17,6 +17,7 @@ def main(
         "~/.cache/gradwatch-suite"
     ),
     verbose: Annotated[bool, typer.Option(help="List the right answers too.")] = False,
+    every_step: Annotated[bool, typer.Option(help="Check live after every step: hours.")] = False,
 ) -> None:
     """Train the suite's runs, unless they are in the cache, and score the checks on them."""
     if unknown := set(part or ()) - set(PARTS):
@@ -34,6 +35,10 @@ def main(
         sound = [r.case.name for r in results if r.confirmed and not r.case.kinds]
         for line in skipping.report(cache.expanduser() / name / case for case in sound):
             print(f"{name}: {line}")
+        cases = [result.case for result in results if result.confirmed]
+        is_faulty = {cache.expanduser() / name / case.name: bool(case.kinds) for case in cases}
+        for line in live.report(is_faulty, every_step):
+            print(f"{name}: {line}", flush=True)
 
 
 def _line(result: Result) -> str:

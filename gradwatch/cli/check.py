@@ -21,11 +21,35 @@ def check(
         Level, typer.Option(case_sensitive=False, help="Exit with 1 at this severity or worse.")
     ] = Level.error,
     tag: Tags = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Wait for new steps, and print findings as they come.")
+    ] = False,
+    idle_timeout: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS", help="With --follow: end once nothing was written for this long."
+        ),
+    ] = None,
+    from_now: Annotated[
+        bool, typer.Option("--from-now", help="With --follow: pass over what is wrong already.")
+    ] = False,
 ) -> None:
     """Say what is wrong with a run, or with each run under a folder, and rank those.
 
     Exits with 0 if nothing is as grave as --fail-on, 1 if something is, and 2 if it cannot tell.
     """
+    with bad_input_exits():
+        if idle_timeout is not None and not idle_timeout > 0:
+            raise ValueError(f"--idle-timeout must be above 0 seconds, not {idle_timeout:g}.")
+        if not follow and (idle_timeout or from_now):
+            raise ValueError("--idle-timeout and --from-now need --follow: add it.")
+    if follow:
+        from gradwatch.cli.follow import follow_runs
+
+        with bad_input_exits():
+            has_failed = follow_runs(path, tag, fail_on.value, as_json, idle_timeout, from_now)
+        raise typer.Exit(int(has_failed))
+
     from gradwatch.report import findings, ranking
     from gradwatch.report.progress import Progress
 

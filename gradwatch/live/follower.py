@@ -2,103 +2,96 @@
 
 import math
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from gradwatch.checks.diagnosis import unordered
 from gradwatch.checks.finding import Finding
 from gradwatch.checks.ordering import in_order
-from gradwatch.checks.registry import checks_of
+from gradwatch.checks.registry import causes_of
 from gradwatch.checks.timeline import Timeline, timelines
+from gradwatch.live.told import Told, fault_of, is_event
 from gradwatch.live.waits import wait_for
 from gradwatch.runs import Run
-from gradwatch.runs.overview import outline, version
-from gradwatch.runs.run import narrow
+from gradwatch.runs.overview import outline
+from gradwatch.runs.run import is_whole, narrow
 
-# A failed step is written before its replay is, which says where the NaN was born.
-_SECONDS_FOR_A_REPLAY = 2.0
+_RUIN = 100
+# For each fault that a look showed: the step and the wall time at which it began.
+_Onsets = dict[Hashable, tuple[int, float]]
 
 
 class Follower:
     """With a `first_step`, only the newest attempt is judged, and from that step on.
 
-    Each look checks the new steps, with the first and the latest of those before them.
+    Each look checks the new steps, with the first and the latest of those before them. A failed
+    step is written before its replay, which says where the NaN was born and gets `replay_seconds`.
     """
 
-    def __init__(self, run: Run, first_step: int | None = None) -> None:
-        self.run, self._first_step = run, first_step
-        self._checked: int | None = None
-        # For each fault that the last look showed: the step and the wall time of its onset.
-        self._onsets: dict[Hashable, tuple[int, float]] = {}
-        # For each fault and severity that was told: the last step that it covers.
-        self._told: dict[tuple[Hashable, str], float] = {}
+    def __init__(self, run: Run, first_step: int | None = None, replay_seconds: float = 2) -> None:
+        self.run, self._first_step, self._replay_seconds = run, first_step, replay_seconds
+        # By `time.monotonic`: when a look last found that something had been written.
+        self.grew_at = -math.inf
+        self._is_waiting = False
+        self._onsets: _Onsets = {}
+        self._told = Told()
         self._replay_due: float | None = None
 
     def look(self, *, has_ended: bool = False) -> list[Finding]:
         """What is new and certain. Once the run `has_ended`, all is certain, and notes come too."""
-        self.run.refresh()
-        if version(self.run) == self._checked and not has_ended:
+        if self.run.refresh() or self.grew_at == -math.inf:
+            self.grew_at = time.monotonic()
+        elif not (has_ended or self._is_waiting):
             return []
-        self._checked = version(self.run)
+        self._is_waiting = False
         phases, before = _split(timelines(self.run), self._first_step)
         found = unordered(self.run, phases, before)
         if self._first_step is not None:
             found = [finding for finding in found if finding.step >= self._first_step]
         if not has_ended:
-            found = list(self._certain(found, phases[-1])) if phases else []
+            found = self._certain(found, phases[-1]) if phases else []
         ordered = in_order(found, outline(self.run).overlapping)
-        last_step = phases[-1].phase.last_step if phases else 0
+        if not is_whole(self.run):
+            ordered = _without_ruins(ordered, phases)
         narrow(self.run)
-        return [
-            f
-            for f in ordered
-            if (has_ended or f.at_least("warning")) and self._is_new(f, last_step)
-        ]
+        wanted = [finding for finding in ordered if has_ended or finding.at_least("warning")]
+        return self._told.add(wanted, phases[-1].phase.last_step if phases else 0)
 
-    def _certain(self, found: Sequence[Finding], now: Timeline) -> Iterator[Finding]:
-        """What later steps may yet clear is only a note so far."""
+    def _certain(self, found: Sequence[Finding], now: Timeline) -> list[Finding]:
+        """What later steps may yet clear is only a note so far, unless it has done harm."""
         earlier, self._onsets = self._onsets, {}
+        due = [f for f in found if f.at_least("warning") and self._is_due(f, now, earlier)]
+        causes = [
+            finding
+            for finding in found
+            for effect in due
+            if finding.kind in causes_of(effect.kind) and finding.step <= effect.step
+        ]
+        return [f if f in due or f in causes else replace(f, severity="info") for f in found]
+
+    def _is_due(self, finding: Finding, now: Timeline, earlier: _Onsets) -> bool:
         times = now.column("wall_time")
-        for finding in found:
-            if finding.at_least("warning"):
-                onset = finding.step, float(times[now.row_of(finding.step)])
-                if not _is_event(finding):  # a state's onset may have left the window
-                    onset = min(onset, earlier.get(_fault(finding), onset))
-                self._onsets[_fault(finding)] = onset
-                wait = wait_for(finding, now)
-                lasted = now.phase.last_step - onset[0], times[-1] - onset[1]
-                is_due = max(lasted[0], 0) >= wait.steps and max(lasted[1], 0) >= wait.seconds
-                if not is_due or self._awaits_replay(finding, now):
-                    finding = replace(finding, severity="info")
-            yield finding
+        onset = finding.step, float(times[now.row_of(finding.step)])
+        if not is_event(finding):  # a state's onset may have left the window
+            onset = min(onset, earlier.get(fault_of(finding), onset))
+        self._onsets[fault_of(finding)] = onset
+        steps, seconds = max(0, now.phase.last_step - onset[0]), max(0, times[-1] - onset[1])
+        wait = wait_for(finding, now)
+        is_due = steps >= wait.steps and seconds >= wait.seconds
+        return is_due and not self._awaits_replay(finding, now)
 
     def _awaits_replay(self, finding: Finding, now: Timeline) -> bool:
         if finding.kind != "non_finite" or finding.origin or not now.probes:
             return False
-        self._replay_due = self._replay_due or time.monotonic() + _SECONDS_FOR_A_REPLAY
-        if is_waiting := time.monotonic() < self._replay_due:
-            self._checked = None
-        return is_waiting
-
-    def _is_new(self, finding: Finding, last_step: int) -> bool:
-        """A fault is told again only if it gets graver, or is an event that comes again."""
-        fault = _fault(finding)
-        as_grave = ("error", finding.severity, "warning" if finding.severity == "info" else "")
-        covered = max(self._told.get((fault, severity), -math.inf) for severity in as_grave)
-        is_over = _is_event(finding) and (finding.last_step or 0) < last_step
-        if finding.step > covered or (fault, finding.severity) in self._told:
-            self._told[fault, finding.severity] = (finding.last_step or 0) if is_over else math.inf
-        return finding.step > covered
+        self._replay_due = self._replay_due or time.monotonic() + self._replay_seconds
+        self._is_waiting = time.monotonic() < self._replay_due
+        return self._is_waiting
 
 
-def _fault(finding: Finding) -> Hashable:
-    """What stays the same while a finding's numbers, onset and culprits change."""
-    details = [finding.evidence.get(key) for key in ("pattern", "updates")]
-    return finding.kind, finding.attempt, finding.stage, finding.tag, *details
-
-
-def _is_event(finding: Finding) -> bool:
-    return any(check.is_event for check in checks_of(finding.kind))
+def _without_ruins(findings: list[Finding], phases: Sequence[Timeline]) -> list[Finding]:
+    """Once NaN fills the latest steps, the first few are all that is sound, and they mislead."""
+    ruined = {own.phase.attempt for own in phases if not own.table["finite"][-_RUIN:].any()}
+    return [f for f in findings if f.kind == "non_finite" or f.attempt not in ruined]
 
 
 def _split(phases: list[Timeline], first_step: int | None) -> tuple[list[Timeline], list[Timeline]]:

@@ -38,9 +38,13 @@ def check_each(runs: Sequence[Run], progress: Progress) -> Iterator[Checked]:
             verdict = Verdict("error", "Could not be read", str(error).replace(run.path, run.name))
             yield Checked(run, [], verdict, error=str(error))
         else:
-            outline = overview.outline(run)
-            is_empty = not (outline.phases or outline.cuts or overview.scalar_tags(run))
-            yield Checked(run, findings, verdict_of(findings, outline), is_empty)
+            verdict = verdict_of(findings, overview.outline(run))
+            yield Checked(run, findings, verdict, is_empty(run))
+
+
+def is_empty(run: Run) -> bool:
+    outline = overview.outline(run)
+    return not (outline.phases or outline.cuts or overview.scalar_tags(run))
 
 
 def print_findings(result: Checked) -> None:
@@ -72,14 +76,15 @@ def tally(findings: Sequence[Finding]) -> str:
 
 
 def as_json(results: Sequence[Checked]) -> str:
-    """JSON has no NaN or Inf, so those become the strings "nan", "inf" and "-inf"."""
-    rows = [
-        {"run": run.name, "path": run.path, **dataclasses.asdict(finding)}
-        for run, findings, *_ in results
-        for finding in findings
-    ]
-    for row in rows:
-        for key, value in row["evidence"].items():
-            if isinstance(value, float) and not math.isfinite(value):
-                row["evidence"][key] = str(value)
+    rows = [json_row(run, finding) for run, findings, *_ in results for finding in findings]
     return json.dumps(rows, indent=2, allow_nan=False)
+
+
+def json_row(run: Run, finding: Finding) -> dict[str, object]:
+    """JSON has no NaN or Inf, so those become the strings "nan", "inf" and "-inf"."""
+    row = {"run": run.name, "path": run.path, **dataclasses.asdict(finding)}
+    row["evidence"] = {
+        key: str(value) if isinstance(value, float) and not math.isfinite(value) else value
+        for key, value in finding.evidence.items()
+    }
+    return row

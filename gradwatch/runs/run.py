@@ -222,6 +222,11 @@ def narrow(run: Run) -> None:
         run._files.narrow()
 
 
+def is_whole(run: Run) -> bool:
+    """Whether `narrow` has left all of its steps."""
+    return all(file.contents.is_whole for file in snapshot(run).files)
+
+
 def forget(run: Run) -> None:
     """Free what a run has read. It reads its files again when it is next used."""
     with run._lock:

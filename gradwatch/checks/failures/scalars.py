@@ -23,6 +23,10 @@ _LOSS = re.compile("loss|cost", re.IGNORECASE)
 _DEVIATION = re.compile(r"(^|[/_])std(dev)?($|[/_])")
 
 
+def is_loss(tag: str) -> bool:
+    return bool(_LOSS.search(tag)) and not NO_LOSS.search(tag)
+
+
 @dataclass(frozen=True)
 class _Failure:
     """The non-finite points of one series in one attempt."""
@@ -47,7 +51,7 @@ class _Failure:
 
     @property
     def is_loss(self) -> bool:
-        return bool(_LOSS.search(self.name)) and not NO_LOSS.search(self.name)
+        return is_loss(self.name)
 
     @property
     def severity(self) -> Severity:

@@ -21,6 +21,8 @@ JUMP, DEVIATIONS, STARK = 1.6, 7.0, 20.0
 RECORD, RISE = 1.3, 0.25
 # It has run away if it ends this many times above its start, or that many below 0.
 RUNAWAY_UP, RUNAWAY_DOWN = 3.0, 20.0
+# A loss of any nature that had fallen, and ends this many times above its start.
+WRECKED = 10.0
 
 
 @Check(
@@ -138,8 +140,11 @@ def _jump(timeline: SoundPhase) -> Finding | None:
         or peak / usual > np.exp(min(50, STARK * noise[rows.start]))
     )
     # The losses of a GAN, and of reinforcement learning, swing by nature.
-    had_learned = usual < (1 - LEARNED) * progress.origin and progress.run_fell(LEARNED)
-    is_steady = timeline.standing.is_supervised or had_learned
+    had_learned = usual < (1 - LEARNED) * progress.origin
+    is_wrecked = progress.before(int(steps[-1]) + 1, MIN_STEPS) > WRECKED * progress.origin
+    is_steady = timeline.standing.is_supervised or (
+        had_learned and (progress.run_fell(LEARNED) or is_wrecked)
+    )
     return timeline.finding(
         "warning" if is_grave and is_steady else "info",
         [],

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradwatch.events.block import STEP, Outcome, Records, joined
 from gradwatch.events.damage import CUT_SHORT
-from gradwatch.runs.run import Run, snapshot
+from gradwatch.runs.run import Run, is_whole, snapshot
 from gradwatch.runs.storage.files import LogFile
 
 # A kill costs two seconds or so. The pace of training is not steady, so this is generous.
@@ -45,9 +45,9 @@ class _Written(NamedTuple):
 
 def holes(run: Run) -> list[Hole]:
     """In step order. Left out are steps that a later attempt took again, or that damage cost."""
-    state = snapshot(run)
-    if not all(file.contents.is_whole for file in state.files):
+    if not is_whole(run):
         return []
+    state = snapshot(run)
     attempts = [_written(file) for file in state.files if file.ours]
     found: list[Hole] = []
     before: _Written | None = None
