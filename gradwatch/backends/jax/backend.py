@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 import jax
 import numpy as np
 
-from gradwatch.backends.jax.step.layout import Layout, check_limits
+from gradwatch.backends.jax import internals
+from gradwatch.backends.jax.step import guard
+from gradwatch.backends.jax.step.layout import Layout
 from gradwatch.backends.jax.step.rows import Form, Row
 from gradwatch.chain.arrays import Array
 from gradwatch.chain.processors import GradientProcessor
@@ -18,6 +20,7 @@ from gradwatch.events.stats import WEIGHT_STATS
 from gradwatch.recording.backend import Rows, make_manifest
 from gradwatch.recording.pace import BUDGET, FAILURES_IN_DETAIL, STEPS_TO_REGAIN_ONE
 from gradwatch.recording.samples import GRADIENT_WIDTH
+from gradwatch.recording.workers import Store
 
 
 class JaxBackend:
@@ -32,11 +35,11 @@ class JaxBackend:
     ) -> None:
         self.optimizer, self._info, self._versions = optimizer, info, versions
         self.model: object = None
-        self._limits = np.array(check_limits(chain), np.int32)
+        self._chain, self._has_checks = chain, bool(len(guard.check_limits(chain)))
         self.is_chief = jax.process_index() == 0
-        self.in_lockstep = bool(len(self._limits)) and jax.process_count() > 1
-        # Each check's failures in a row, as the latest step left them.
-        self.streaks: Array = np.zeros_like(self._limits)
+        self.in_lockstep = self._has_checks and jax.process_count() > 1
+        # That of the guards, as the latest step left it.
+        self.memory: Array = guard.fresh_memory(chain)
         # The optimizer's counter, as far as it is known.
         self.counter: int | None = None
         self._queue: deque[tuple[int, Form, Row]] = deque()
@@ -49,9 +52,9 @@ class JaxBackend:
         """For `Step.row`, on the next call."""
         return np.array([self._calls + self._offset, self._offset, self._detail_every], np.int32)
 
-    def add(self, form: Form, row: Row, streaks: Array) -> None:
+    def add(self, form: Form, row: Row, memory: Array) -> None:
         self._queue.append((self._calls, form, row))
-        self.streaks = streaks if len(self._limits) else self.streaks
+        self.memory = self.memory if memory is None else memory
         self._calls += 1
 
     def start(self, detail_every: int) -> None:
@@ -93,10 +96,13 @@ class JaxBackend:
         return Audit(step, tuple(itertools.compress(form.layout.names, ~sound)))
 
     def is_holding(self) -> bool:
-        return bool((np.asarray(self.streaks) >= self._limits).any())
+        return self._has_checks and bool(guard.is_holding(self._chain, np.asarray(self.memory)))
 
     def release(self) -> None:
-        self.streaks = np.zeros_like(self._limits)
+        self.memory = guard.without_streaks(self._chain, self.memory)
+
+    def store(self) -> Store | None:
+        return Store(*internals.shared_values()) if jax.process_count() > 1 else None
 
     def _rows(self, form: Form, calls: Sequence[int], rows: Sequence[Row]) -> Rows:
         facts, flags, norms = form.read(calls, rows)

@@ -94,20 +94,20 @@ class Compiled:
             return value if isinstance(value, jax.Array) else jax.device_put(value, sharding())
 
         latch, kept = inspector.latch.before(given, placed) if inspector and given else (None, [])
-        streaks = placed(backend.streaks) if len(backend.streaks) else None
-        kept, result, (traced, rows, streaks, closed) = self._recorded[hook, len(args)](
-            (backend.settings(), streaks, latch), kept, *args, **kwargs
+        memory = placed(backend.memory) if backend.memory.size else None
+        kept, result, (traced, rows, memory, closed) = self._recorded[hook, len(args)](
+            (backend.settings(), memory, latch), kept, *args, **kwargs
         )
         for form, row in zip(traced.forms, rows, strict=True):
-            backend.add(form, row, streaks)
+            backend.add(form, row, memory)
         if inspector and given:
             inspector.after(given, traced.batch, closed, kept)
         return result
 
     def _with_rows(self, hook: Hook) -> Callable[..., Any]:
         def step(state: Any, kept: list[Array], /, *args: Any, **kwargs: Any) -> Any:
-            settings, streaks, latch = state
-            given, outlet = self._arguments.given(args, kwargs), Outlet(settings, streaks)
+            settings, memory, latch = state
+            given, outlet = self._arguments.given(args, kwargs), Outlet(settings, memory)
             with listening(_Listener(hook, outlet)):
                 result = self._function(*args, **kwargs)
             closed = None
@@ -117,7 +117,7 @@ class Compiled:
             batch = given.batch(shapes)
             traced = _Traced(outlet.forms, replace(batch, entries=entry_layers(given, batch)))
             # JAX pairs donated arrays with results in order, so the copies come first in both.
-            return kept, result, (traced, outlet.rows, outlet.streaks, closed)
+            return kept, result, (traced, outlet.rows, outlet.memory, closed)
 
         step.__name__ = step.__qualname__ = getattr(self._function, "__name__", "step")
         hidden = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in _HIDDEN]

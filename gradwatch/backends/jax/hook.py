@@ -13,6 +13,7 @@ from gradwatch.backends.jax.backend import JaxBackend
 from gradwatch.backends.jax.optimizers.call import OptaxCall
 from gradwatch.backends.jax.optimizers.links import Links, State, multi_steps
 from gradwatch.backends.jax.step.layout import Layout
+from gradwatch.backends.jax.unwatched import Unwatched
 from gradwatch.chain.advice import Advice, Chain
 from gradwatch.chain.arrays import Array
 from gradwatch.chain.wrappers import Accumulate
@@ -59,7 +60,7 @@ class Hook(optax.TransformUpdateExtraArgsFn):  # type: ignore[misc]
         self.chain = (*self._attached, *self._own)
         self.advice = Advice()
         self.backend: JaxBackend | None = None
-        self.unwatched = routes.Unwatched(self.chain, self.advice, _TO_WATCH)
+        self.unwatched = Unwatched(self.chain, self.advice, _TO_WATCH)
         # Whether a compiled step calls back to the host.
         self.calls_back = False
         self._layouts: dict[object, Layout] = {}
@@ -85,7 +86,7 @@ class Hook(optax.TransformUpdateExtraArgsFn):  # type: ignore[misc]
         if internals.is_eager():
             return routes.eagerly(call, self.backend)
         self.calls_back = True
-        return routes.by_callback(call, lambda: self.backend)
+        return routes.by_callback(call, lambda: self.backend, self.unwatched)
 
     def _arrange(
         self, gradients: Mapping[str, Array], weights: Mapping[str, Array], params: Any

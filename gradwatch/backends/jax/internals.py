@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -136,6 +137,13 @@ def opened(update: Function) -> tuple[str, Mapping[str, Any]]:
     return update.__qualname__.partition(".")[0], values
 
 
+def is_inside_multi_steps() -> bool:
+    frame: types.FrameType | None = sys._getframe()
+    while frame and not frame.f_code.co_qualname.startswith("MultiSteps."):
+        frame = frame.f_back
+    return frame is not None
+
+
 def batches_of(steps: Any, updates_so_far: Array) -> Array:
     return steps._every_k_schedule(updates_so_far)
 
@@ -202,3 +210,12 @@ def diverted(function: Any, target: Function) -> Iterator[None]:
         function.__code__ = own.__code__
         function.__defaults__, function.__kwdefaults__ = own.__defaults__, own.__kwdefaults__
         del vars(function)[_DIVERTED]
+
+
+def shared_values() -> tuple[Callable[[str, str], None], Callable[[str, float], str]]:
+    """Sets and gets, in the key-value store that `jax.distributed.initialize` connects to."""
+    own = jax._src.distributed.global_state
+    return (
+        lambda key, value: own.client.key_value_set(key, value),
+        lambda key, seconds: own.client.blocking_key_value_get(key, int(seconds * 1e3)),
+    )

@@ -31,6 +31,11 @@ def batches(count, broken=()):
     return list(zip(x, y, strict=True))
 
 
+def spoilt(data, step):
+    """With absurd targets in one batch."""
+    return [(x, y * 1e4 if place == step else y) for place, (x, y) in enumerate(data)]
+
+
 def loss_of(params, x, y):
     hidden = jnp.tanh(x @ params["stem"]["kernel"] + params["stem"]["bias"])
     return jnp.mean((hidden @ params["head"]["kernel"] - y) ** 2)
@@ -88,3 +93,8 @@ def recorded(folder, stat="norm", at="raw"):
 def assert_identical(one, other):
     for a, b in zip(jax.tree.leaves(one), jax.tree.leaves(other), strict=True):
         assert np.asarray(a).tobytes() == np.asarray(b).tobytes()
+
+
+def assert_close(one, other):
+    for a, b in zip(jax.tree.leaves(one), jax.tree.leaves(other), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-7)

@@ -55,11 +55,24 @@ def by_hand(folder):
         train(jax.jit(step), jax.device_put(loops.weights(), jax.NamedSharding(mesh, jax.P())))
 
 
+def spikes(folder):
+    """The memory goes through the step with a watcher, and through the host with none."""
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    plain, data = optax.sgd(0.01, momentum=0.5), loops.batches(8)
+    split = jax.device_put(loops.spoilt(data, 6), jax.NamedSharding(mesh, jax.P("data")))
+    twin = loops.train(plain, data[:6] + data[7:], how="own")[1]
+    for where in (folder / "spikes", None):
+        tx, weights = gw.apply_grad_processors(plain, [gw.SkipSpikes()]), loops.weights()
+        start = jax.device_put((weights, tx.init(weights)), jax.NamedSharding(mesh, jax.P()))
+        loops.assert_close(loops.train(tx, split, where, start=start)[1], twin)
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     history = sharded_weights("Auto", folder)
     sharded_weights("Explicit", folder)
     by_hand(folder)
+    spikes(folder)
     grads = [loops.gradients(w, *batch) for w, batch in zip(history, DATA, strict=True)]
     np.save(folder / "norms.npy", loops.norms(grads))
     assert not {"tensorflow", "torch", "keras", "flax"} & sys.modules.keys()

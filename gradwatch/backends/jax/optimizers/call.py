@@ -141,9 +141,11 @@ class OptaxCall:
         if dropped:
             state = self._without_moving(dropped, state)
         if handover.allowed is not True:
-            state = jax.tree.map(
-                lambda new, old: _chosen(handover.allowed, new, old), state, self._state
-            )
+            held = self._state
+            if handover.discards_total is not False:
+                emptied = held._replace(mini_step=state.mini_step, acc_grads=state.acc_grads)
+                held = _chosen(handover.discards_total, emptied, held)
+            state = _chosen(handover.allowed, state, held)
         return jax.tree.unflatten(structure, moves.values()), state
 
     def _without_moving(self, dropped: set[str], state: State) -> State:
@@ -183,5 +185,5 @@ class OptaxCall:
         )
 
 
-def _chosen(condition: Array, new: Array, old: Array) -> Array:
-    return old if new is old else jnp.where(condition, new, old)
+def _chosen(condition: Array, new: State, old: State) -> State:
+    return jax.tree.map(lambda a, b: b if a is b else jnp.where(condition, a, b), new, old)

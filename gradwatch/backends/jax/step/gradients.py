@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import jax.numpy as jnp
 import numpy as np
 
-from gradwatch.backends.jax.step.norms import Norms, measuring_dtype, norms
+from gradwatch.backends.jax.step.norms import Norms, measuring_dtype, norms, two_to
 from gradwatch.backends.jax.step.twins import for_a_branch
 from gradwatch.chain.arrays import Array, Math
 from gradwatch.chain.running import wrong_shape
@@ -40,6 +40,14 @@ class Gradients:
 
     def finite(self) -> Array:
         return jnp.all(jnp.isfinite(self.norms.roots))
+
+    def global_norm(self) -> Array:
+        """In float32, whose greatest number stands for all finite ones beyond it."""
+        if not self.present:
+            return jnp.zeros((), np.float32)
+        root, shift = self.norms.take(self._places(self.present)).joint()
+        norm = jnp.minimum(root * two_to(shift, root.dtype), np.finfo(np.float32).max)
+        return jnp.where(jnp.isfinite(root), norm, np.nan).astype(np.float32)
 
     def lazily_scaled(self, factor: Array) -> "Gradients":
         return replace(self.settled(), norms=self.norms.times(factor), pending=factor)

@@ -44,9 +44,3 @@ class Layout:
             for name, factor in self.plan[index].factors.items():
                 factors[name] = factors.get(name, 1.0) * factor
         return {name: factor for name, factor in factors.items() if factor != 1}
-
-
-def check_limits(chain: Sequence[p.GradientProcessor]) -> list[int]:
-    """For each check, the failures in a row at which it holds all updates for the host."""
-    checks = [stage for stage in chain if isinstance(stage, p.CheckGradient)]
-    return [1 if check.action == "raise" else check.max_consecutive for check in checks]

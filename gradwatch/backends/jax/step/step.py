@@ -39,8 +39,10 @@ class Handover:
     # What is to be accumulated, if stages came before that.
     micro_batch: Mapping[str, Array | None] | None
     factors: Mapping[str, float]
-    # True itself if there is no check.
+    # True itself if there is no guard.
     allowed: Array
+    # Though the update is not allowed, the accumulation starts afresh. False itself if it never is.
+    discards_total: Array
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,9 @@ class Call(Protocol):
 
 
 class Step:
-    """Makes the call. `streaks` are the checks' failures in a row, before it."""
+    """Makes the call. `memory` is that of the guards, before it."""
 
-    def __init__(self, call: Call, streaks: Array) -> None:
+    def __init__(self, call: Call, memory: Array) -> None:
         self._call, self._layout = call, call.layout
         layout, raw = call.layout, Gradients.measure(call.variables, call.gradients)
         if call.loss_scale is not None:
@@ -86,9 +88,8 @@ class Step:
             self.positions.append(self._stage(index, self.positions[-1].settled()))
         self._overflow = np.False_
         if call.skips_overflow:
-            self._overflow = ~raw.finite() & ~is_holding(layout, streaks)
-        due = self._gathering.is_complete
-        self.verdict: Verdict = judge(layout, self.positions, due, streaks, self._overflow)
+            self._overflow = ~raw.finite() & ~is_holding(layout.chain, memory)
+        self.verdict: Verdict = judge(layout, self.positions, self._reached, memory, self._overflow)
         self._applied = call.apply(None if layout.only_observes else self._handover())
         self.result = self._applied.result
 
@@ -109,8 +110,9 @@ class Step:
         micro_batch = (
             self.positions[gather].by_name if gather and gather < layout.handover else None
         )
-        allowed = self.verdict.allowed  # which it is on an overflow, for the loss scaler to see
-        return Handover(final, micro_batch, layout.update_factors, allowed)
+        # An overflow is allowed, for the loss scaler to see.
+        allowed, discards = self.verdict.allowed, self.verdict.discards_total
+        return Handover(final, micro_batch, layout.update_factors, allowed, discards)
 
     def _reached(self, position: int) -> Array:
         gather = self._layout.accumulation

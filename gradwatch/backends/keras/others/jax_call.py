@@ -80,11 +80,25 @@ class KerasCall:
             place, old = self._places[name], self.variables[name]
             weights[place] = old + times(weights[place] - old, factor)
         if handover.allowed is not True:
-            old = [self._weights, list(map(keras.ops.convert_to_tensor, self._state))]
+            old = [self._weights, self._held(handover.discards_total)]
             weights, state = jax.tree.map(
                 lambda a, b: jnp.where(handover.allowed, a, b), [weights, state], old
             )
         return weights, state
+
+    def _held(self, discards_total: Array) -> list[Array]:
+        """The optimizer's state after a call that is not allowed."""
+        state = list(map(keras.ops.convert_to_tensor, self._state))
+        if discards_total is False:
+            return state
+        inner = self._inner
+        trained = internals.built_variables(inner)
+        afresh = {id(internals.accumulator(inner, variable)): 0 for variable in trained}
+        afresh[id(internals.calls_taken(inner))] = self._calls + 1 - self.gathering().batches
+        return [
+            jnp.where(discards_total, afresh[id(own)], value) if id(own) in afresh else value
+            for own, value in zip(self._optimizer.variables, state, strict=True)
+        ]
 
     def _value(self, variable: Variable, state: Sequence[Array]) -> Array:
         return keras.ops.convert_to_tensor(value_of(variable, self._optimizer, state))

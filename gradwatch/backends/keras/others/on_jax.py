@@ -13,9 +13,10 @@ import numpy as np
 from gradwatch.backends.jax import internals as of_jax
 from gradwatch.backends.jax.backend import JaxBackend
 from gradwatch.backends.jax.names import forward_order
-from gradwatch.backends.jax.routes import Outlet, Unwatched
+from gradwatch.backends.jax.routes import Outlet
 from gradwatch.backends.jax.step.layout import Layout
 from gradwatch.backends.jax.step.rows import Form
+from gradwatch.backends.jax.unwatched import Unwatched
 from gradwatch.backends.keras.aliases import Model, Optimizer
 from gradwatch.backends.keras.others import fitting, hook, internals, optimizers
 from gradwatch.backends.keras.others.jax_call import KerasCall, value_of
@@ -123,6 +124,8 @@ class _Compiled:
     # What the trace showed: the structure of the logs and of our outputs, and each row's form.
     structures: tuple[Any, Any] = (None, None)
     forms: dict[str, Sequence[Form]] = field(default_factory=dict)
+    # What the guards have seen, for the next `fit`.
+    memories: dict[str, Array] = field(default_factory=dict)
 
     @functools.cached_property
     def function(self) -> Callable[..., Any]:
@@ -143,13 +146,13 @@ class _Compiled:
                 patches.set(one, "outlet", outlets[name])
             logs, own = self.model.train_step(tuple(own), data)
         self.forms = {name: outlet.forms for name, outlet in outlets.items()}
-        ours = {name: (o.rows, o.streaks, losses.of(name)) for name, o in outlets.items()}
+        ours = {name: (o.rows, o.memory, losses.of(name)) for name, o in outlets.items()}
         leaves, self.structures = zip(*map(jax.tree.flatten, (logs, ours)), strict=True)
         # Keras joins the outputs of the steps of one call, along their first axis.
         outputs = [[jnp.asarray(leaf)[None] for leaf in part] for part in leaves]
         return outputs, (
             *own,
-            {name: [o.next_settings(), o.streaks] for name, o in outlets.items()},
+            {name: [o.next_settings(), o.memory] for name, o in outlets.items()},
         )
 
 
@@ -173,9 +176,13 @@ class Fitting(fitting.Fitting):
             self._compiled = vars(model.train_function)[_CACHE] = _Compiled(key, model)
         patches.set(self._compiled, "fitting", self)
         self._function = self._compiled.function
-        # The device's own streaks. It is given them to donate, so the drain reads a copy.
-        self._streaks: dict[str, Array] = {}
-        return {name: _Backend(one, model) for name, one in self.hooks.items()}
+        # The device's own memories. It is given them to donate, so the drain reads a copy.
+        self._memories: dict[str, Array] = {}
+        backends = {name: _Backend(one, model) for name, one in self.hooks.items()}
+        for name, memory in self._compiled.memories.items():
+            backends[name].memory = memory
+            backends[name].release()
+        return backends
 
     def _run(self, *arguments: Any) -> Any:
         state, iterator = arguments
@@ -186,19 +193,20 @@ class Fitting(fitting.Fitting):
         carried = {
             name: [
                 b.settings(),
-                b.streaks if isinstance(b.streaks, np.ndarray) else self._streaks[name],
+                b.memory if isinstance(b.memory, np.ndarray) else self._memories[name],
             ]
             for name, b in self.backends.items()
         }
         (logs, ours), (*state, carried) = self._function((*state, carried), iterator)
         internals.keep_jax_state(self.model, state)
-        self._streaks = {name: streaks for name, (_, streaks) in carried.items()}
+        self._memories = {name: memory for name, (_, memory) in carried.items()}
         of_logs, of_ours = self._compiled.structures
         for index in range(len(ours[0])):
             outputs = jax.tree.unflatten(of_ours, [_Slice(leaf, index) for leaf in ours])
-            for name, (rows, streaks, _) in outputs.items():
+            for name, (rows, memory, _) in outputs.items():
                 for form, row in zip(self._compiled.forms[name], rows, strict=True):
-                    self.backends[name].add(form, row, streaks)
+                    self.backends[name].add(form, row, memory)
+                self._compiled.memories[name] = memory
             self._note({name: loss for name, (*_, loss) in outputs.items()})
         return jax.tree.unflatten(of_logs, _last(logs)), tuple(state)
 
