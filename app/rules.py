@@ -11,13 +11,14 @@ from gradwatch.chain.differences import chain_differences
 from gradwatch.charts import markup
 from gradwatch.charts.drawing.text import number
 from gradwatch.charts.restarts import replaced_steps
-from gradwatch.charts.rules import clipping
+from gradwatch.charts.rules import clipping, skipping
 from gradwatch.charts.rules.chain import idle_patterns, rules_table, steps_of
 from gradwatch.charts.rules.matrix import rule_matrices
 from gradwatch.checks.rules.clipping import suggested_clip
 from gradwatch.checks.wording import counted, opening
 from gradwatch.runs.fixes import no_match
 from gradwatch.runs.matching import matching
+from gradwatch.runs.recorded.skips import guards_in
 from gradwatch.runs.reduce.chains import Chain, chains
 
 
@@ -93,6 +94,8 @@ def _chain(view: View, chain: Chain, shown: set[str]) -> None:
     for kind, problem in idle_patterns(phase):
         if kind not in shown:
             show.note(problem, "warning")
+    if guards_in(chain.stages):
+        _skips(chain)
     with st.spinner("Following each gradient along the chain", show_time=True):
         matrices = rule_matrices(chain, view.variables, url.texts("var"))
     for index, matrix in enumerate(matrices):
@@ -101,6 +104,18 @@ def _chain(view: View, chain: Chain, shown: set[str]) -> None:
     if details.open:
         with details:
             show.table(rules_table(chain, view.variables), "rules")
+
+
+def _skips(chain: Chain) -> None:
+    skips = skipping.skipped(chain)
+    if skips.empty:
+        show.note(f"SkipSpikes skipped none of {steps_of(chain)}.", "ok")
+        return
+    picture, listing = st.columns([3, 2], gap="medium")
+    with picture:
+        show.over_steps(skipping.skip_chart(chain, skips), "skips")
+    with listing:
+        show.table(skips, "skips")
 
 
 def _what_if(view: View, chain: Chain) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from gradwatch._lazy import framework_of, load_reading, load_training
+from gradwatch.chain.advice import hidden_spikes
 from gradwatch.chain.plan import complaints, make_plan
 from gradwatch.chain.problems import warn
 from gradwatch.chain.processors import GradientProcessor, check_processors
@@ -20,7 +21,7 @@ def explain(processors: Iterable[GradientProcessor], model_or_names: Any) -> "pd
         raise TypeError(f"explain takes a model or a list of names: try [{model_or_names!r}].")
     names = _names_in(model_or_names)
     plan = make_plan(check_processors(processors), names)
-    for complaint in complaints(plan, names):
+    for complaint in (*complaints(plan, names), *hidden_spikes(plan)):
         warn(complaint)
     table: pd.DataFrame = tables.rules_table(plan)
     return table

@@ -1,6 +1,6 @@
 """The warnings and lines that attaching and running a chain give, each only once."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from gradwatch.chain import processors as p
 from gradwatch.chain.equality import same_chain
@@ -66,6 +66,9 @@ class Advice:
                 message = complaint(stage, rule, names, "" if rule.matched else hint(rule.pattern))
                 if message and self.is_new(rule.pattern, about=processor):
                     warn(message)
+        for message in hidden_spikes(plan):
+            if self.is_new(message):
+                warn(message)
 
     def on_hits(self, chain: Sequence[p.GradientProcessor], plan: Sequence[Stage]) -> None:
         """Say what the verbose processors multiply and drop."""
@@ -87,6 +90,18 @@ class Advice:
     def on_unwatched(self, stage: p.GradientProcessor, fix: str) -> None:
         if isinstance(stage, p.SummaryGradient | p.PrintGradient) and self.is_new("idle"):
             warn(f"{type(stage).__name__} has no effect, because nothing is recording. {fix}")
+
+
+def hidden_spikes(plan: Sequence[Stage]) -> Iterator[str]:
+    """A message for each `SkipSpikes` that gets only gradients which a clip has bounded."""
+    for index, stage in enumerate(plan):
+        if stage.kind == "SkipSpikes" and stage.hits:
+            clips = [clip for clip in plan[:index] if clip.limit is not None]
+            if set(stage.hits) <= {name for clip in clips for name in clip.hits}:
+                yield (
+                    f"SkipSpikes comes after {clips[0].processor}, which hides spikes from it. "
+                    "Put SkipSpikes before any clip."
+                )
 
 
 def _describe(stage: Stage, rule: Rule) -> None:

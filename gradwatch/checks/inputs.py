@@ -1,8 +1,10 @@
 """What a check can be given. `diagnosis` makes these, and all checks share what they compute."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+
+import numpy as np
 
 from gradwatch.checks.failures.incidents import Incident, incidents_in
 from gradwatch.checks.finding import Finding
@@ -10,8 +12,15 @@ from gradwatch.checks.learning.standing import Standing
 from gradwatch.checks.profile import Profile, Updates
 from gradwatch.checks.progress import Progress
 from gradwatch.checks.timeline import Timeline
+from gradwatch.events.block import Floats, Records
+from gradwatch.events.inspections import Probe
 from gradwatch.runs import Run
 from gradwatch.runs.outline import Outline
+from gradwatch.runs.reduce.streaming import Chunk
+from gradwatch.runs.source import At
+
+# The columns of `Run.steps` that depend on the batch.
+_OF_THE_BATCH = ("global_norm", "applied_norm", "loss")
 
 
 @dataclass(frozen=True)
@@ -38,10 +47,40 @@ class WholePhase(Timeline):
 
 @dataclass(frozen=True)
 class SoundPhase(Timeline):
-    """A phase up to any NaN or collapsed loss scale that ruined it. Later steps show only that."""
+    """A phase up to any NaN or collapsed loss scale that ruined it. Later steps show only that.
+
+    A batch that `SkipSpikes` skipped did no harm, and counts as not measured.
+    """
 
     # That of the phase which this one goes on from.
     earlier_progress: Progress | None
+
+    @cached_property
+    def _skipped(self) -> Records:
+        """With the steps that were accumulated into them."""
+        upcoming = np.searchsorted(self.skips["step"], self.steps)
+        return self.steps[np.append(self.skips["first_step"], np.inf)[upcoming] <= self.steps]
+
+    def column(self, name: str) -> Floats:
+        values = super().column(name)
+        if name in _OF_THE_BATCH and len(self._skipped):
+            return np.where(np.isin(self.steps, self._skipped), np.nan, values)
+        return values
+
+    def chunks(
+        self, stat: str | None = None, *, at: At | None = None, steps: range | None = None
+    ) -> Iterator[Chunk]:
+        for chunk in super().chunks(stat, at=at, steps=steps):
+            kept = ~np.isin(chunk.steps, self._skipped)
+            if kept.all():
+                yield chunk
+            elif kept.any():
+                grids = chunk.values[kept], chunk.measured[kept]
+                yield Chunk(chunk.steps[kept], chunk.variables, *grids)
+
+    @cached_property
+    def probes(self) -> list[Probe]:
+        return [probe for probe in super().probes if probe.step not in self._skipped]
 
     @cached_property
     def progress(self) -> Progress:

@@ -21,7 +21,7 @@ from gradwatch.events.block import Floats, Records
 from gradwatch.events.inspections import Probe
 from gradwatch.runs import Run
 from gradwatch.runs.outline import RAW, Outline, Phase, Variable
-from gradwatch.runs.overview import outline, probes
+from gradwatch.runs.overview import outline, probes, skips
 from gradwatch.runs.recorded.clips import GLOBAL_CLIPS
 from gradwatch.runs.reduce.streaming import Chunk, stream
 from gradwatch.runs.source import At
@@ -93,6 +93,11 @@ class Timeline:
     @cached_property
     def probes(self) -> list[Probe]:
         return probes(self.run, self.phase, _MOST_PROBES)
+
+    @cached_property
+    def skips(self) -> Records:
+        found = skips(self.run, self.phase)
+        return found[np.isin(found["step"], self.steps)]
 
     @property
     def dialect(self) -> Dialect:

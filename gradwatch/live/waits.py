@@ -26,6 +26,7 @@ TO_THE_END = Wait(math.inf)
 _BY_KIND = {
     **dict.fromkeys(("unmatched_pattern", "shadowed_pattern", "clip_exceeded"), AT_ONCE),
     "scale_cancelled": BRIEF,
+    "skipped_spikes": A_WHILE,
     # A fault of the record is no reason to stop training.
     **dict.fromkeys(("missing_steps", "overlapping_writers", "damaged_file"), TO_THE_END),
 }

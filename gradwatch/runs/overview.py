@@ -2,10 +2,12 @@
 
 import numpy as np
 
+from gradwatch.events.block import Records
 from gradwatch.events.inspections import Probe
 from gradwatch.events.tags import repeats_blocks
 from gradwatch.runs.outline import Outline, Phase
 from gradwatch.runs.recorded.probes import stored_probes
+from gradwatch.runs.recorded.skips import skips_in
 from gradwatch.runs.run import Run, snapshot
 from gradwatch.runs.storage.series import Unit, unit_of
 
@@ -28,6 +30,11 @@ def probe_at(run: Run, step: int | None, steps: range | None, attempt: int | Non
     stored = list(stored_probes(snapshot(run).files, steps, attempt is not None, attempt))
     stored.sort(key=lambda each: -each.entry.step if step is None else abs(each.entry.step - step))
     return next((probe for each in stored if (probe := each.read())), None)
+
+
+def skips(run: Run, phase: Phase) -> Records:
+    """What `SkipSpikes` skipped in a phase, superseded or not, as `recorded.skips.SKIP`."""
+    return skips_in(snapshot(run).source, phase)
 
 
 def version(run: Run) -> int:

@@ -105,6 +105,10 @@ WALKS = {
         run_of(chain=[gw.GlobalNormClip(0.01)], loss=STUCK),
         "Rules", "st-key-chart-clip", "this run: 0.01",
     ),
+    "skipped_spikes": Walk(
+        run_of(changed(150, 1e3), chain=[gw.SkipSpikes()], outcome=2 * (np.arange(STEPS) == 150)),
+        "Rules", "st-key-chart-skips", "SkipSpikes skipped 1 update",
+    ),
     "scale_cancelled": Walk(
         run_of(chain=scaled(("dense_0/.*", 0.1)), optimizer=OptimizerInfo("Adam")),
         "Rules", "st-key-chart-rule-matrix", "0.1, 100%", "dense_0/kernel",

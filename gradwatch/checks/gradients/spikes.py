@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 
 from gradwatch.chain.problems import figure
+from gradwatch.chain.processors import SkipSpikes
+from gradwatch.chain.spikes import LEAST_SEEN
 from gradwatch.checks.finding import Evidence, Finding
 from gradwatch.checks.inputs import SoundPhase
 from gradwatch.checks.progress import Progress
@@ -15,6 +17,7 @@ from gradwatch.checks.registry import Check
 from gradwatch.checks.rules.clipping import suggested_clip
 from gradwatch.checks.timeline import MIN_STEPS, Curve, Timeline, after_gaps, spans
 from gradwatch.checks.wording import batches, counted, layer_of, opening, times
+from gradwatch.runs.recorded.skips import guards_in
 
 # A spike is this many times the median of the points before it, and this many deviations above
 # them. Deviations are those of the logarithm, because small batches give norms a long tail.
@@ -135,6 +138,15 @@ def ends_epoch(timeline: Timeline, step: int) -> bool:
     return batch is not None and batch == timeline.table["batch"].max()
 
 
+def _offer_to_skip(timeline: Timeline, spike: _Spike) -> str:
+    """Only if it would have: it measures from a higher level, and needs some steps to learn it."""
+    is_plain = spike.is_record and spike.jump > 2 * SkipSpikes().factor
+    is_late = spike.first_step >= timeline.phase.first_step + LEAST_SEEN
+    if timeline.outline.ours and is_plain and is_late and not guards_in(timeline.phase.chain):
+        return " To skip such a batch, put SkipSpikes() first in the chain."
+    return ""
+
+
 def _report(
     timeline: SoundPhase, curve: Curve, lead: _Spike, group: list[_Spike], serious: bool
 ) -> Finding:
@@ -164,6 +176,7 @@ def _report(
     how = timeline.clip_at(clip)
     if _was_clipped(timeline, lead):
         advice = f"The clip held it. Look in {batches(when)} for outliers or wrong labels."
+        advice += _offer_to_skip(timeline, lead)
     elif not serious and ends_epoch(timeline, lead.peak_step):
         advice = "That is an epoch's last batch. If it is a small one, "
         advice += f"{timeline.dialect.drop_remainder}."
@@ -173,6 +186,7 @@ def _report(
     else:
         advice = f"Look in {batches(when)} for outliers, unscaled inputs or wrong labels."
         advice += f" To hold the next one, try {how}." * bool(how)
+        advice += _offer_to_skip(timeline, lead)
     evidence: Evidence = {"peak_norm": lead.norm, "usual_norm": lead.usual, "spikes": len(group)}
     return timeline.finding(
         "warning" if serious else "info",

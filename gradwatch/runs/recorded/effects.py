@@ -15,6 +15,7 @@ from gradwatch.runs.cache import remember
 from gradwatch.runs.outline import Phase
 from gradwatch.runs.recorded.blocks import BlockStretch
 from gradwatch.runs.recorded.chains import by_chain, stages_lacking
+from gradwatch.runs.recorded.skips import skips_in
 from gradwatch.runs.source import Columns, Source
 
 # Norms are stored as float32, so a smaller change may be only rounding.
@@ -54,6 +55,7 @@ def _effects(
     chain, columns = phases[-1].chain, Columns(source.outline.names)
     total = np.zeros((4, len(chain), len(columns.names)))
     for phase in phases:
+        skips = skips_in(source, phase)
         for stretch, rows in source.select(steps, phase.superseded, phase.attempt, phase.phase):
             length = len(chain) - stages_lacking(stretch, chain)
             if (
@@ -63,7 +65,7 @@ def _effects(
             ):
                 key = stretch.key, "tally", len(chain), rows.tobytes()
                 tally = remember(key, partial(_tally, stretch, rows, phase.chain))
-                total += columns.of(stretch, tally, missing=0)
+                total += columns.of(stretch, _with_skips(tally, stretch, rows, skips), missing=0)
     effects = {}
     for stage, (column, name) in itertools.product(range(len(chain)), enumerate(columns.names)):
         seen, changed, factors, factor_sum = total[:, stage, column].tolist()
@@ -89,6 +91,17 @@ def _tally(stretch: BlockStretch, rows: Records, chain: Sequence[Stage]) -> Floa
         else:
             tally[:, index] = _compare(before[wanted], after[wanted], outcomes)
     return tally
+
+
+def _with_skips(tally: Floats, stretch: BlockStretch, rows: Records, skips: Records) -> Floats:
+    """The norms do not show a skip. It counts as a change by a factor of 0."""
+    stages = skips["stage"][np.isin(skips["step"], stretch.steps[rows])]
+    if not len(stages):
+        return tally
+    seen, _, factors, factor_sum = tally
+    counts = np.bincount(stages, minlength=len(seen))[:, None]
+    changed = tally[1] + np.minimum(counts, seen)
+    return np.array([seen, changed, factors, factor_sum - np.minimum(counts, factors)])
 
 
 def _update_factors(stage: Stage, names: Sequence[str]) -> Floats:
