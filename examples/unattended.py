@@ -7,7 +7,7 @@ from torch import nn
 
 import gradwatch as gw
 
-STEPS = 1_000_000
+STEPS = 100_000
 logdir = sys.argv[1] if len(sys.argv) > 1 else "runs/unattended"
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 4))

@@ -15,6 +15,8 @@ GLOBAL_NORM = "gradwatch/global_norm"
 NON_FINITE = "gradwatch/non_finite_variables"
 MEAN_ABS_GRAD = "gradwatch/mean_abs_grad"
 MEAN_ABS_WEIGHT = "gradwatch/mean_abs_weight"
+# `Run.steps` has these, and among the scalars they would pass for the trainer's own a second time.
+LOSS, LEARNING_RATE = "gradwatch/loss", "gradwatch/learning_rate"
 _SUMMARY = "SummaryGradient"
 
 

@@ -19,6 +19,7 @@ class Fake:
     """Its stages change nothing, except that a check holds the updates after a NaN."""
 
     is_chief, in_lockstep, describes_every_call = True, False, False
+    rate = 0.1
 
     def __init__(self, chain=(), *, names=("a/bias", "b/bias"), counter=0, room=1000, model=None):
         self.optimizer, self.model, self.counter, self.capacity = self, model, counter, room
@@ -31,7 +32,7 @@ class Fake:
         self.holding |= trips
         before, self.counter = self.counter, self.counter + (not self.holding)
         outcome = Outcome.SKIPPED if self.holding else Outcome.APPLIED
-        facts = self.count, before, self.counter, outcome, 0.1, np.nan, check if trips else -1
+        facts = self.count, before, self.counter, outcome, self.rate, np.nan, check if trips else -1
         self.rows.append(((*facts, trips, trips), [norms] * (len(self.chain) + 1)))
         self.count += 1
 

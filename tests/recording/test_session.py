@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import gradwatch as gw
 from gradwatch.recording import drain
@@ -20,16 +21,22 @@ def no_timed_drains(monkeypatch):
     monkeypatch.setattr(drain, "_SECONDS_BETWEEN_DRAINS", 1e9)
 
 
-def test_the_host_s_tests_import_no_framework():
+def test_the_host_needs_no_framework_no_tracker_and_nothing_that_reads(tmp_path):
     code = """if True:
-        import sys, pytest
-        sys.modules.update(dict.fromkeys(["tensorflow", "keras", "tf_keras"]))
-        sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", "not framework", sys.argv[1]]))
+        import pathlib, sys
+        sys.modules.update(dict.fromkeys("tensorflow keras torch jax wandb mlflow pandas".split()))
+        import gradwatch.recording.callback, gradwatch.recording.watcher
+        from tests.recording.fake import Fake, train
+        train(pathlib.Path(sys.argv[1]), Fake(), 3)
+        try:
+            train(pathlib.Path(sys.argv[1]), Fake(), 3, stop_on="error")
+        except ModuleNotFoundError as error:
+            print(error)
     """
-    folder = Path(__file__).parent
-    command = [sys.executable, "-c", code, folder]
-    done = subprocess.run(command, cwd=folder.parents[1], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
+    command, root = [sys.executable, "-c", code, tmp_path], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    assert "needs pandas" in done.stdout, done.stderr
+    assert len(gw.open_run(tmp_path).steps()) == 3
 
 
 def test_each_step_is_written_with_what_the_loop_knows(tmp_path):
@@ -119,3 +126,21 @@ def test_print_gradient_prints_each_step(tmp_path, capsys):
     assert (
         capsys.readouterr().out == "step 0: b/bias norm 6 rms 3\nstep 1: b/bias norm inf rms inf\n"
     )
+
+
+def test_stock_tensorboard_has_the_loss_and_the_rate_and_a_run_has_them_once(tmp_path):
+    fake, rates = Fake(), [0.5] * 30 + [0.25, 0.125]
+    with watching(tmp_path, fake) as session:
+        for step, rate in enumerate(rates):
+            fake.rate = rate
+            session.step(loss=None if step == 3 else step / 4)
+    board = EventAccumulator(str(tmp_path)).Reload()
+    loss, rate = (
+        {point.step: point.value for point in board.Scalars(f"gradwatch/{name}")}
+        for name in ("loss", "learning_rate")
+    )
+    assert loss == {step: step / 4 for step in range(32) if step != 3}
+    assert rate.items() >= {0: 0.5, 30: 0.25, 31: 0.125}.items()
+    assert len(rate) < len(rates)
+    assert not gw.open_run(tmp_path).scalars().tag.str.contains("loss|rate").any()
+    assert not any("gradwatch" in column for column in gw.summarize(tmp_path))

@@ -134,6 +134,8 @@ class EventReader:
                 size = len(payload) + OVERHEAD
                 self._found.damage.append(Damage(self._name, offset, size, str(error)))
         points = np.concatenate([*found, np.array(scalars, SCALAR)])
+        unread = [self._tag_ids.get(tag.encode(), -1) for tag in (tags.LOSS, tags.LEARNING_RATE)]
+        points = points.compress((points["tag"] != unread[0]) & (points["tag"] != unread[1]))
         if len(points):
             self._found.scalars.append(points.take(np.argsort(points["offset"], kind="stable")))
         if histograms:

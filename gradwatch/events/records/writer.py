@@ -154,12 +154,21 @@ class EventWriter:
 
     def _add_plain_scalars(self, block: Block) -> None:
         failed = (~np.isfinite(block.norms[0])).sum(axis=1).tolist()
-        columns = ["step", "wall_time", "detail", "global_norm", "mean_abs_grad", "mean_abs_weight"]
-        for row, count in zip(block.steps[columns].tolist(), failed, strict=True):
-            step, wall_time, detail, norm, mean_abs_grad, mean_abs_weight = row
-            values = {tags.GLOBAL_NORM: norm, tags.NON_FINITE: count}
-            if detail:
-                values |= {tags.MEAN_ABS_GRAD: mean_abs_grad, tags.MEAN_ABS_WEIGHT: mean_abs_weight}
+        steps, rates = block.steps, block.steps["learning_rate"]
+        is_new_rate = ~np.isnan(rates) & (
+            steps["detail"] | (rates != np.append(np.nan, rates[:-1]))
+        )
+        # Each tag's values, and the steps on which it is written.
+        sometimes = [
+            (tags.LOSS, steps["loss"].tolist(), steps["has_loss"].tolist()),
+            (tags.LEARNING_RATE, rates.tolist(), is_new_rate.tolist()),
+            (tags.MEAN_ABS_GRAD, steps["mean_abs_grad"].tolist(), steps["detail"].tolist()),
+            (tags.MEAN_ABS_WEIGHT, steps["mean_abs_weight"].tolist(), steps["detail"].tolist()),
+        ]
+        always = steps[["step", "wall_time", "global_norm"]].tolist()
+        for row, (step, wall_time, norm) in enumerate(always):
+            values = {tags.GLOBAL_NORM: norm, tags.NON_FINITE: failed[row]}
+            values |= {tag: column[row] for tag, column, is_due in sometimes if is_due[row]}
             self.add_scalars(step, wall_time, values)
 
     def _add_packed(self, tag: str, payload: bytes, step: int) -> None:

@@ -76,8 +76,8 @@ class Forwarder:
         while not is_last:
             is_last = self._closing.wait(tracker.seconds_between_sendings)
             try:
-                if len(self._backlog):
-                    tracker.send(self._backlog)
+                if len(self._backlog) and (warning := tracker.send(self._backlog)):
+                    self._warn(warning, warning)
             except Exception as error:  # it may be back for the next sending
                 self._warn_of(error)
 

@@ -22,13 +22,18 @@ STARTS = {"wandb": "wandb.init()", "mlflow": "mlflow.start_run() on the thread t
 _WINDOWS = 32
 _SECONDS_FOR_A_SENDING = 1.0
 _AXIS = f"{PLUGIN}/step"
+_SECONDS_FOR_A_FIRST_ROW = 600
+_NO_ROW = (
+    "W&B shows nothing of gradwatch yet. Its points go with the rows that you log, or else wait "
+    "for the run to finish. To see them sooner, call wandb.log({}) now and then."
+)
 
 
 class Tracker(Protocol):
     seconds_between_sendings: float
 
-    def send(self, backlog: Backlog) -> None:
-        """Take from `backlog` what there is room for."""
+    def send(self, backlog: Backlog) -> str | None:
+        """Take from `backlog` what there is room for. It may return a warning."""
 
 
 def check_log_to(log_to: object) -> None:
@@ -121,6 +126,7 @@ class _WandB:
         self._defined: set[str] = set()
         # The latest of W&B's rows to hold a point.
         self._row = -1
+        self._overdue = time.monotonic() + _SECONDS_FOR_A_FIRST_ROW
         self._has_finished = bool(run.disabled)
         if not self._has_finished:
             # These are W&B's only private names here. Its own integrations use them too.
@@ -128,10 +134,10 @@ class _WandB:
             run._teardown_hooks.append(own.TeardownHook(self._finish, own.TeardownStage.EARLY))
             atexit.register(self._finish)
 
-    def send(self, backlog: Backlog) -> None:
+    def send(self, backlog: Backlog) -> str | None:
         with self._lock:
             if self._has_finished:
-                return
+                return None
             self._backlogs = [b for b in self._backlogs if len(b) and b is not backlog] + [backlog]
             if self._run.settings.mode == "shared":  # which has no steps to disturb
                 self._commit_all()
@@ -141,6 +147,7 @@ class _WandB:
                 if point := oldest.pop():
                     self._log(point, commit=False)
                     self._row = self._run.step
+        return _NO_ROW if self._row == 0 and time.monotonic() > self._overdue else None
 
     def _finish(self) -> None:
         atexit.unregister(self._finish)

@@ -16,6 +16,7 @@ import pytest  # noqa: E402
 
 import gradwatch as gw  # noqa: E402
 from tests.backends import chain_cases as cases  # noqa: E402
+from tests.recording.findings import SPIKE, scripted  # noqa: E402
 
 RNG = np.random.default_rng(0)
 X, START = RNG.normal(size=(24, 3)).astype("float32"), [np.array([[1.0], [0], [-2]]), np.ones(1)]
@@ -110,6 +111,18 @@ def a_check_raises_and_leaves_the_model_usable(folder):
     assert "watcher" not in finding.advice
 
 
+def a_finding_stops_fit(folder):
+    class Finds(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            if batch == 2:
+                checks.tell(SPIKE)
+
+    model = compiled(keras.optimizers.SGD(0.1))
+    with scripted() as checks:
+        fit(model, callback := gw.GradWatch(folder, stop_on="warning"), Finds(), epochs=2)
+    assert (callback.stopped_by, int(model.optimizer.iterations)) == (SPIKE, 3)
+
+
 def the_table_of_cases_holds_with_no_watcher(folder):
     for case in (case for case in cases.CASES if len(case.steps) == 1):
         variables = [keras.Variable(np.float32(cases.W[name])) for name in cases.ALL]
@@ -142,6 +155,7 @@ if __name__ == "__main__":
         observing_changes_nothing,
         a_chain_runs_on_the_unscaled_mean,
         a_check_raises_and_leaves_the_model_usable,
+        a_finding_stops_fit,
         the_table_of_cases_holds_with_no_watcher,
         a_config_makes_an_optimizer_and_the_rest_is_refused,
     ):

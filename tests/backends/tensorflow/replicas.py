@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import gradwatch as gw
 from tests.backends import models as m
+from tests.recording.findings import SPIKE, scripted
 
 
 def clipping():
@@ -26,7 +27,10 @@ SGD = keras.optimizers.SGD
 CASES = {
     "observed": lambda: (SGD(0.1), []),
     "chain": lambda: (SGD(0.1, momentum=0.9), clipping()),
-    "chain and own clip": lambda: (SGD(0.1, global_clipnorm=0.2), [gw.NormClip(0.3)]),
+    "chain and own clip": lambda: (
+        SGD(0.1, global_clipnorm=0.2),
+        [gw.SkipSpikes(), gw.NormClip(0.3)],
+    ),
     "rates": lambda: (keras.optimizers.AdamW(0.01, 0.5), [gw.ScaleUpdate(("a/.*", 0.1))]),
     "wrappers": lambda: (clamped(gw.AccumGradOptimizer(SGD(0.1), 3)), []),
     "loss scale": lambda: (keras.optimizers.LossScaleOptimizer(SGD(0.1)), clipping()),
@@ -34,10 +38,12 @@ CASES = {
 
 
 def spoiled_data(case):
-    """A short last batch, and a NaN that only the second replica sees."""
+    """A short last batch, and a NaN or a spike that only the second replica sees."""
     x, y = m.data(92)
     if case in ("chain", "loss scale"):
         y[23] = np.nan
+    if case == "chain and own clip":
+        y[71] = 1e4
     return x, y
 
 
@@ -65,7 +71,8 @@ def mirrored(root):
             print(error)
 
 
-def loop(strategy, folder, poisoned=None):
+def loop(strategy, folder, poisoned=None, stop_on=None):
+    """It takes 32 steps. With `stop_on`, that is because the chief finds something on step 5."""
     with strategy.scope():
         model = m.mlp()
         optimizer = gw.apply_grad_processors(SGD(0.1), [gw.CheckGradient(), gw.GlobalNormClip(0.5)])
@@ -80,16 +87,21 @@ def loop(strategy, folder, poisoned=None):
         return loss
 
     step = tf.function(lambda *xy: strategy.reduce("sum", strategy.run(on_replica, xy), None))
-    with gw.watch(folder, optimizer, verbose=False) as watcher:
-        for index, (x, y) in enumerate(m.batches(40)):
+    watcher = gw.watch(folder, optimizer, verbose=False, stop_on=stop_on)
+    with scripted() as checks, watcher:
+        for index, (x, y) in enumerate(m.batches(40)[: None if stop_on else 32]):
+            if checks.started and index == 5:
+                checks.tell(SPIKE)
             watcher.step(loss=step(x, y * (np.nan if index == poisoned else 1)))
+    assert (watcher.stopped_by, index) == (SPIKE if stop_on else None, 31)
     return model
 
 
 def worker(root):
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     index = strategy.cluster_resolver.task_id
-    np.savez(root / f"{index}.npz", *loop(strategy, root / f"run{index}").get_weights())
+    model = loop(strategy, root / f"run{index}", stop_on="warning")
+    np.savez(root / f"{index}.npz", *model.get_weights())
     try:
         loop(strategy, root / "stopped", poisoned=3)
     except gw.NonFiniteGradientError as error:
