@@ -78,3 +78,20 @@ def test_a_v1_optimizer_in_eager_mode(tmp_path):
     np.testing.assert_allclose(variable.numpy(), [-0.3, -0.4])
     steps = gw.open_run(tmp_path).steps()
     assert steps[["global_norm", "learning_rate"]].values.tolist() == [[5, 0.5]]
+
+
+@pytest.mark.parametrize("family", OPTIMIZERS)
+def test_a_spike_is_skipped(family):
+    def train(sizes):
+        weight, optimizer = tf.Variable([1.0, 2.0]), OPTIMIZERS[family](0.1, momentum=0.9)
+        gw.apply_grad_processors(optimizer, [gw.SkipSpikes()])
+
+        @tf.function
+        def step(size):
+            optimizer.apply_gradients([(size * weight, weight)])
+
+        for size in sizes:
+            step(tf.constant(size))
+        return m.values([weight, optimizer.iterations])
+
+    m.assert_identical(train([1.0] * 6 + [1e3, 1.0]), train([1.0] * 7))

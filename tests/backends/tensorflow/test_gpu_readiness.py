@@ -94,6 +94,7 @@ def train(folder, chain=(), *, policy=None, accumulate=False, replay=True):
 def every_processor():
     return [
         gw.CheckGradient(),
+        gw.SkipSpikes(),
         gw.ScaleGradient((".*/bias", 2), verbose=False),
         gw.WeightDecay(0.1, ".*/kernel"),
         gw.ValueClip(-1, 1),

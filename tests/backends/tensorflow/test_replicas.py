@@ -42,6 +42,7 @@ def test_mirrored_matches_one_device(mirrored, tmp_path, case):
     alone = replicas.fit(case, tmp_path, replay=False)
     m.assert_close(saved(root / f"{case}.npz"), alone.get_weights())
     assert_same_run(root / case, tmp_path)
+    assert (gw.open_run(tmp_path).steps().outcome[8] == "skipped") == (case == "chain and own clip")
 
 
 def test_applied_is_what_keras_really_applies_when_it_clips_each_replica(mirrored):

@@ -74,6 +74,9 @@ class Gradients:
     def finite(self) -> tf.Tensor:
         return tf.reduce_all(tf.math.is_finite(self.norms))
 
+    def global_norm(self) -> tf.Tensor:
+        return row_norms(tf.where(self.norms != ABSENT, self.norms, 0)[None])[0]
+
     def unscaled(self) -> "Gradients":
         if self.loss_scale is None:
             return self

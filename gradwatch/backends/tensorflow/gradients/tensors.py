@@ -12,11 +12,14 @@ from gradwatch.backends.tensorflow.aliases import Gradient, Nested
 MATH = SimpleNamespace(
     abs=tf.abs,
     clip=tf.clip_by_value,
+    concatenate=lambda parts: tf.concat(parts, 0),
     isinf=tf.math.is_inf,
     isnan=tf.math.is_nan,
+    maximum=tf.maximum,
     not_equal=tf.not_equal,
     sign=tf.sign,
     sqrt=tf.sqrt,
+    sum=tf.reduce_sum,
     where=tf.where,
 )
 

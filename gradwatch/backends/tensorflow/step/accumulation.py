@@ -67,6 +67,16 @@ def own_mean(optimizer: Optimizer, grads: Gradients) -> Gradients:
     return grads.changed(means)
 
 
+def drop_own_total(optimizer: Optimizer) -> Effects:
+    """Take Keras back to the start of this total. Any of its micro-batches may hold the spike."""
+    sums = [internals.accumulator(optimizer, v) for v in internals.built_variables(optimizer)]
+    resets = [
+        s.assign(tf.zeros(s.shape, s.dtype)) for s in (backing(s) for s in sums if s is not None)
+    ]
+    taken = backing(internals.calls_taken(optimizer))
+    return [*resets, taken.assign_sub(optimizer.gradient_accumulation_steps - 1)]
+
+
 def add_to(total: tf.Variable, gradient: Gradient) -> tf.Operation:
     gradient = tensors.map_values(gradient, lambda values: tf.cast(values, total.dtype))
     if isinstance(gradient, tf.IndexedSlices):

@@ -1,18 +1,19 @@
 """Runs the chain for `step`, and keeps the gradients at each position in it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import tensorflow as tf
 
 from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Effects, Gradient
-from gradwatch.backends.tensorflow.conditions import Condition, both, operations
+from gradwatch.backends.tensorflow.conditions import Condition, both, negate, operations
 from gradwatch.backends.tensorflow.gradients import tensors
 from gradwatch.backends.tensorflow.gradients.measured import Gradients, absent
 from gradwatch.backends.tensorflow.layout import Layout
 from gradwatch.backends.tensorflow.names import backing
 from gradwatch.backends.tensorflow.step.accumulation import Accumulator, own_mean
+from gradwatch.backends.tensorflow.step.spikes import SpikeJudge
 from gradwatch.chain import processors as p
 from gradwatch.chain.running import newly_dropped, run_stage
 from gradwatch.chain.wrappers import Accumulate, OwnClip
@@ -39,6 +40,7 @@ class ChainResult:
 class Runner:
     layout: Layout
     accumulators: Mapping[int, Accumulator]
+    judges: Mapping[int, SpikeJudge] = field(default_factory=dict)
     # Under replicas that Keras clips one by one: the sum of their clipped gradients.
     clipped_by_replica: Mapping[str, Gradient | None] | None = None
 
@@ -53,6 +55,8 @@ class Runner:
                 return so_far.then(self._accumulate(index, grads, usable))
             if isinstance(processor, p.CheckGradient):
                 usable = both(usable, grads.finite())
+            if index in self.judges and index < max(self.accumulators, default=0):
+                usable = both(usable, negate(self.judges[index].is_spike(grads)))
             grads = self._stage(index, grads)
             positions.append(grads)
         return ChainResult(positions, [True] * len(positions), [])

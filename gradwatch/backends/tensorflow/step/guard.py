@@ -1,14 +1,14 @@
 """`CheckGradient` inside the step: which updates must not happen."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tensorflow as tf
 
 from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Effects
-from gradwatch.backends.tensorflow.conditions import Condition, both, negate
+from gradwatch.backends.tensorflow.conditions import Condition, both, choose, negate
 from gradwatch.backends.tensorflow.layout import Layout
 from gradwatch.backends.tensorflow.memory import Memory
 from gradwatch.backends.tensorflow.step.chain import ChainResult
@@ -24,6 +24,16 @@ class Verdict:
     # Whether this very step brought a check to its limit.
     tripped: Condition = False
     effects: tuple[tf.Operation, ...] = ()
+
+    def with_spike(self, stage: int, is_spike: Condition, noted: Effects) -> "Verdict":
+        """With the word of a `SkipSpikes`, which judges only what has passed so far."""
+        return replace(
+            self,
+            passed=both(self.passed, negate(is_spike)),
+            check=choose(is_spike, tf.constant(stage, tf.float64), self.check),
+            streak=choose(is_spike, tf.constant(0, tf.float64), self.streak),
+            effects=(*self.effects, *noted),
+        )
 
 
 def limit_of(check: p.CheckGradient) -> int:

@@ -12,6 +12,7 @@ from gradwatch.backends.tensorflow.layout import Layout
 from gradwatch.backends.tensorflow.memory import Memory
 from gradwatch.backends.tensorflow.step.accumulation import Accumulator
 from gradwatch.backends.tensorflow.step.guard import Guard
+from gradwatch.backends.tensorflow.step.spikes import spike_memory
 from gradwatch.chain import processors as p
 from gradwatch.chain.wrappers import Accumulate
 from gradwatch.recording.recorder import Options
@@ -49,6 +50,7 @@ class State:
         # A new list replaces it on each change, since the drain's thread reads it.
         self.buffers: list[Buffer] = []
         self._guards: dict[Layout, Guard] = {}
+        self._spike_memories: dict[Layout, dict[int, tf.Variable]] = {}
         self._accumulators: dict[tuple[Accumulate, tuple[str, ...]], Accumulator] = {}
 
     def configure(self, settings: Settings) -> None:
@@ -90,6 +92,16 @@ class State:
         if layout not in self._guards and layout.indices_of(p.CheckGradient):
             self._guards[layout] = Guard(self.memory, layout)
         return self._guards.get(layout)
+
+    def spike_memories(self, layout: Layout) -> dict[int, tf.Variable]:
+        """By the place of each `SkipSpikes` in the chain."""
+        if layout not in self._spike_memories:
+            self._spike_memories[layout] = {
+                index: spike_memory(self.memory, stage)
+                for index, stage in enumerate(layout.chain)
+                if isinstance(stage, p.SkipSpikes)
+            }
+        return self._spike_memories[layout]
 
     def accumulators(
         self, layout: Layout, variables: Mapping[str, Variable]

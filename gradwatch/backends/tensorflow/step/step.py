@@ -24,12 +24,14 @@ from gradwatch.backends.tensorflow.inspection.latch import Keeper
 from gradwatch.backends.tensorflow.layout import Layout
 from gradwatch.backends.tensorflow.optimizers.adapter import Call
 from gradwatch.backends.tensorflow.stats.weights import is_modest
-from gradwatch.backends.tensorflow.step.accumulation import Accumulator
+from gradwatch.backends.tensorflow.step.accumulation import Accumulator, drop_own_total
 from gradwatch.backends.tensorflow.step.chain import ChainResult, Runner
 from gradwatch.backends.tensorflow.step.guard import Guard, Verdict
 from gradwatch.backends.tensorflow.step.replicas import Replicas
+from gradwatch.backends.tensorflow.step.spikes import SpikeJudge
 from gradwatch.backends.tensorflow.step.state import State
 from gradwatch.backends.tensorflow.step.update import Update
+from gradwatch.chain.processors import SkipSpikes
 from gradwatch.chain.wrappers import AfterUpdate
 from gradwatch.events.block import Outcome
 from gradwatch.recording.backend import LEAST_SCALE
@@ -43,8 +45,9 @@ class _Decision:
     verdict: Verdict
     # The raw gradients overflowed, and the loss scaler must see that.
     overflow: Condition
-    # No check failed, and none is holding the updates.
+    # No check failed or is holding the updates, and there is no spike.
     allowed: Condition
+    spiked: Condition
 
     @property
     def due(self) -> Condition:
@@ -70,10 +73,16 @@ class Step:
     keeper: Keeper | None
 
     def run(self) -> Applied:
+        memories = self.state.spike_memories(self.layout)
         with tf.control_dependencies(self.state.memory.initializers):
-            return self._run()
+            judges = {
+                index: SpikeJudge(stage, memories[index], memories[index].read_value())
+                for index, stage in enumerate(self.layout.chain)
+                if isinstance(stage, SkipSpikes)
+            }
+            return self._run(judges)
 
-    def _run(self) -> Applied:
+    def _run(self, judges: Mapping[int, SpikeJudge]) -> Applied:
         """The control dependencies are for graph mode, where nothing else gives an order."""
         adapter = self.layout.adapter
         watched, detail_every, offset = tf.unstack(self.state.settings.read_value())
@@ -81,7 +90,7 @@ class Step:
         call = self.state.calls.read_value()
         before, rate = self._iterations(), _as_float64(adapter.learning_rate())
         scale = _as_float64(adapter.loss_scale())
-        decision = self._decide(scale if adapter.takes_scaled_gradients else None, watched)
+        decision = self._decide(scale if adapter.takes_scaled_gradients else None, watched, judges)
         chained, verdict = decision.chained, decision.verdict
 
         first = [before, rate, scale, *chained.effects, *verdict.effects]
@@ -132,7 +141,9 @@ class Step:
         """
         return internals.keeps_order() and not self.layout.chain and is_modest(raw)
 
-    def _decide(self, loss_scale: tf.Tensor | None, watched: Condition) -> _Decision:
+    def _decide(
+        self, loss_scale: tf.Tensor | None, watched: Condition, judges: Mapping[int, SpikeJudge]
+    ) -> _Decision:
         raw = self._measure(loss_scale)
         held = self.guard.holding(watched) if self.guard else False
         overflow = (
@@ -140,19 +151,26 @@ class Step:
         )
         ignored = either(held, overflow)
         clipped = self.replicas.clipped if self.replicas else None
-        chained = Runner(self.layout, self.accumulators, clipped).run(raw, negate(ignored))
+        chained = Runner(self.layout, self.accumulators, judges, clipped).run(raw, negate(ignored))
         verdict = self.guard.judge(chained, ignored) if self.guard else Verdict()
-        return _Decision(chained, verdict, overflow, both(negate(held), verdict.passed))
+        spiked: Condition = False
+        for index, judge in judges.items():
+            counts = both(chained.reached[index], both(negate(ignored), verdict.passed))
+            is_spike, noted = judge.decide(chained.positions[index], counts)
+            verdict, spiked = verdict.with_spike(index, is_spike, noted), either(spiked, is_spike)
+        return _Decision(chained, verdict, overflow, both(negate(held), verdict.passed), spiked)
 
     def _update(
         self, update: Update, decision: _Decision, watched: Condition
     ) -> tuple[Condition, Applied, Effects]:
         """Whether the optimizer is called, its result if that can leave here, and the ops."""
         layout, runs = self.layout, decision.allowed
+        dropped: Effects = []
         if not layout.own_accumulation:
             runs = both(runs, decision.due)  # Keras's own accumulation needs every micro-batch
         elif not layout.only_observes:
             run_if(both(runs, negate(decision.overflow)), update.accumulate_dropped)
+            dropped = run_if(decision.spiked, lambda: drop_own_total(layout.adapter.inner))
         runs = True if layout.only_observes else either(runs, decision.overflow)
         call_optimizer, results = update.prepare(), []
 
@@ -167,7 +185,7 @@ class Step:
 
         done = run_if(runs, apply, skip)
         usable = results and (runs is True or tf.executing_eagerly())
-        return runs, results[0] if usable else None, done
+        return runs, results[0] if usable else None, done + dropped
 
     def _measure(self, loss_scale: tf.Tensor | None) -> Gradients:
         gradients = self.replicas.summed if self.replicas else [g for g, _ in self.call.pairs]
