@@ -45,7 +45,9 @@ class Scope:
     def title(self) -> str:
         tap = f" at {self.at!r}" if self.at and self.at not in self.outline.taps[:1] else ""
         label = STATS[self.stat].label if self.stat in STATS else self.stat
-        return label + tap + " (estimated)" * self.outline.estimated
+        sampled = self.outline.estimated_updates if self.stat.startswith("update_") else frozenset()
+        is_estimated = self.outline.estimated or not sampled.isdisjoint(self.variables)
+        return label + tap + " (estimated)" * is_estimated
 
     @cached_property
     def pooled(self) -> Envelope:

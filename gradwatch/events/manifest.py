@@ -29,6 +29,8 @@ class VariableInfo:
     shape: tuple[int, ...]
     dtype: str
     sparse: bool = False
+    # Whether its `update_norm` is estimated from a sample of the weight.
+    estimated_update: bool = False
 
     @property
     def size(self) -> int:

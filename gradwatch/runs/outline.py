@@ -69,6 +69,8 @@ class Outline:
     stats: tuple[str, ...] = ()
     # Whether some of the stats are estimates.
     estimated: bool = False
+    # The variables whose update is known only from a sample.
+    estimated_updates: frozenset[str] = frozenset()
     # In the order written. A phase with no steps is left out.
     phases: tuple[Phase, ...] = ()
     restarts: tuple[Restart, ...] = ()

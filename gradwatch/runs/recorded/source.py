@@ -46,6 +46,9 @@ class Recorded(Source):
             variables=_merge_variables(manifests),
             taps=tuple(sorted(taps, key=lambda name: (name != RAW, name == APPLIED))),
             stats=tuple(STATS),
+            estimated_updates=frozenset(
+                v.name for manifest in manifests for v in manifest.variables if v.estimated_update
+            ),
             phases=tuple(_phases(self.stretches)),
             restarts=true_restarts(starts[1:], overlaps),
             overlaps=overlaps,
