@@ -19,12 +19,12 @@ _FLOAT64_NON_FINITE = 2047
 
 
 @functools.lru_cache(256)
-def spread(size: int) -> Records:
+def spread(size: int, count: int = HISTOGRAM_SAMPLE) -> Records:
     """The places of a large tensor's sample. A plain stride could see one column of a kernel."""
     stride = round(size * 0.6180339887)
     while math.gcd(stride, size) != 1:
         stride += 1
-    return np.sort(np.arange(HISTOGRAM_SAMPLE, dtype=np.int64) * stride % size)
+    return np.sort(np.arange(count, dtype=np.int64) * stride % size)
 
 
 def histograms(samples: Floats) -> Floats:
