@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gradwatch.checks.failures.scalars import is_loss
 from gradwatch.checks.finding import Finding
-from gradwatch.checks.learning.losses import RUNAWAY_UP
+from gradwatch.checks.learning.losses import RECORD, RUNAWAY_UP
 from gradwatch.checks.learning.standing import Standing
 from gradwatch.checks.progress import LEARNED, Progress
 from gradwatch.checks.timeline import MIN_POINTS, MIN_STEPS, Timeline
@@ -35,7 +35,8 @@ _BY_KIND = {
 def wait_for(finding: Finding, now: Timeline) -> Wait:
     """`now` is the phase that is training. What has no rule here waits long."""
     progress, evidence = Progress.of(now), finding.evidence
-    has_blown_up = progress.before(now.phase.last_step + 1) > RUNAWAY_UP * abs(progress.origin)
+    loss, untrained = progress.before(now.phase.last_step + 1), abs(progress.origin)
+    has_blown_up = loss > RUNAWAY_UP * untrained
     match finding.kind:
         case kind if kind in _BY_KIND:
             return _BY_KIND[kind]
@@ -54,7 +55,9 @@ def wait_for(finding: Finding, now: Timeline) -> Wait:
             return BRIEF if is_plain else A_WHILE
         case "update_ratio" | "loss_spike" if has_blown_up:
             return BRIEF
-        case "loss_spike" if progress.end < -abs(progress.origin):
+        case "update_ratio" if evidence.get("updates") == "too large" and loss > RECORD * untrained:
+            return A_WHILE
+        case "loss_spike" if loss < -untrained:
             return BRIEF
         case "spike" | "loss_spike" if _is_a_true_jump(finding, now, progress):
             # The steps after it show whether it came down, and what it did.
