@@ -5,7 +5,7 @@ from typing import TypeVar
 import torch
 
 from gradwatch.backends.torch import support
-from gradwatch.backends.torch.hook import Hook
+from gradwatch.backends.torch.step.hook import Hook
 from gradwatch.chain.advice import Chain, add_chain, add_wrapper, check_taps
 from gradwatch.chain.wrappers import Accumulate, AfterUpdate
 

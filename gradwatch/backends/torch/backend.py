@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 
 from gradwatch.backends.torch import shards, support
 from gradwatch.backends.torch.attaching import prepare
-from gradwatch.backends.torch.audit import audit
-from gradwatch.backends.torch.hook import Hook
-from gradwatch.backends.torch.journal import Journal
-from gradwatch.backends.torch.observer import Latch, StepObserver
 from gradwatch.backends.torch.rows import Reader
+from gradwatch.backends.torch.stats.audit import audit
+from gradwatch.backends.torch.step.hook import Hook
+from gradwatch.backends.torch.step.journal import Journal
+from gradwatch.backends.torch.step.observer import Latch, StepObserver
 from gradwatch.chain.advice import Chain
 from gradwatch.chain.equality import same_chain
 from gradwatch.chain.problems import warn

@@ -23,6 +23,7 @@ _NAMES = (
     "autograd.Variable._execution_engine.queue_callback",
     "_foreach_norm",
     "_foreach_copy_",
+    "_foreach_mul",
     "_foreach_sub_",
     "_fused_sgd_",
     "_lazy_clone",
@@ -118,6 +119,10 @@ def joined(tensors: Sequence[Tensor]) -> Tensor:
     """A copy of all their elements, end to end."""
     flat = torch._C._nn.flatten_dense_tensors(tensors)
     return flat if len(tensors) > 1 else flat.clone()
+
+
+def copies(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return list(torch._foreach_mul(tensors, 1)) if tensors else []
 
 
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

@@ -2,14 +2,15 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradwatch.backends.torch import tensors
-from gradwatch.backends.torch.journal import Entry, Journal, Look
-from gradwatch.backends.torch.tensors import fetched
+from gradwatch.backends.torch.stats import tensors
+from gradwatch.backends.torch.stats.tensors import fetched
+from gradwatch.backends.torch.step.journal import Entry, Journal, Look
 from gradwatch.chain.wrappers import label
 from gradwatch.events.block import ABSENT, Floats, Outcome, Records
 from gradwatch.events.manifest import Manifest, OptimizerInfo, VariableInfo
@@ -74,15 +75,21 @@ class Reader:
         for row, entry in enumerate(entries):
             if entry.weights and (found := self._details(entry, norms[row], columns)):
                 details[row] = found
-        sparse = {name for entry in entries for name in entry.positions[0].sparse}
-        for name in variables.keys() - self._variables.keys() | sparse:
-            weight = variables[name]
-            dtype = str(weight.dtype).removeprefix("torch.")
-            self._variables[name] = VariableInfo(name, tuple(weight.shape), dtype, name in sparse)
+        self._note_variables(entries)
         touched = any(entry.is_touched for entry in entries)
         half = any(weight.dtype.itemsize < 4 for weight in variables.values())
         self._user_stage.note(norms[:, 0], norms[:, 1], touched=touched, half=half)
         return entries, norms, details
+
+    def _note_variables(self, entries: Sequence[Entry]) -> None:
+        for name, weight in entries[0].positions[0].variables.items():
+            if name not in self._variables:
+                dtype = str(weight.dtype).removeprefix("torch.")
+                self._variables[name] = VariableInfo(name, tuple(weight.shape), dtype)
+        for name in {name for entry in entries for name in entry.positions[0].sparse}:
+            self._variables[name] = replace(self._variables[name], sparse=True)
+        for name in {name for entry in entries if entry.weights for name in entry.weights.shares}:
+            self._variables[name] = replace(self._variables[name], estimated_update=True)
 
     def _details(self, entry: Entry, norms: Floats, columns: Mapping[str, int]) -> list[Floats]:
         raw, handed = entry.positions[:2]

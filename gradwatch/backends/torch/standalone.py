@@ -5,9 +5,10 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from gradwatch.backends.torch import support, tensors
-from gradwatch.backends.torch.gradients import Gradients
+from gradwatch.backends.torch import support
 from gradwatch.backends.torch.names import named_tensors
+from gradwatch.backends.torch.stats import tensors
+from gradwatch.backends.torch.stats.gradients import Gradients
 from gradwatch.chain import processors as p
 from gradwatch.chain.running import run_alone
 

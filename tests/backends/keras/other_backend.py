@@ -111,6 +111,21 @@ def a_check_raises_and_leaves_the_model_usable(folder):
     assert "watcher" not in finding.advice
 
 
+def a_spike_drops_its_whole_total_and_leaves_no_trace(folder):
+    def trained(x, y, *callbacks):
+        model = compiled(keras.optimizers.Adam(0.01, gradient_accumulation_steps=2))
+        model.fit(x, y, batch_size=4, shuffle=False, verbose=0, callbacks=list(callbacks))
+        return np.hstack(
+            [np.ravel(v.numpy()) for v in (*model.weights, *model.optimizer.variables)]
+        )
+
+    x, y, clean = np.tile(X, (3, 1)), np.tile(Y, (3, 1)), np.r_[:56, 64:72]
+    y[56] = 1e6
+    found = trained(x, y, gw.GradWatch(folder, processors=[gw.SkipSpikes()]))
+    np.testing.assert_allclose(found, trained(x[clean], y[clean]), rtol=1e-5)
+    assert gw.open_run(folder).steps().query("outcome == 'skipped'").step.tolist() == [15]
+
+
 def a_finding_stops_fit(folder):
     class Finds(keras.callbacks.Callback):
         def on_train_batch_begin(self, batch, logs=None):
@@ -155,6 +170,7 @@ if __name__ == "__main__":
         observing_changes_nothing,
         a_chain_runs_on_the_unscaled_mean,
         a_check_raises_and_leaves_the_model_usable,
+        a_spike_drops_its_whole_total_and_leaves_no_trace,
         a_finding_stops_fit,
         the_table_of_cases_holds_with_no_watcher,
         a_config_makes_an_optimizer_and_the_rest_is_refused,

@@ -4,11 +4,11 @@ import pytest
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     """The CPU takes a GPU's paths, where no value may be read and news of a NaN comes late."""
-    from gradwatch.backends.torch.inspection.awaited import Awaited
+    from gradwatch.backends.torch.inspection.replay.awaited import Awaited
 
     at_once = Awaited.first_failed
-    monkeypatch.setattr("gradwatch.backends.torch.tensors.is_on_host", lambda tensor: False)
-    monkeypatch.setattr("gradwatch.backends.torch.inspection.shadow.is_affordable", bool)
+    monkeypatch.setattr("gradwatch.backends.torch.stats.tensors.is_on_host", lambda tensor: False)
+    monkeypatch.setattr("gradwatch.backends.torch.inspection.replay.shadow.is_affordable", bool)
     monkeypatch.setattr(
         Awaited, "first_failed", lambda self, *, waiting: waiting and at_once(self, waiting=True)
     )

@@ -81,7 +81,9 @@ def test_waits_for_the_device(chain, options, waits, tmp_path, monkeypatch):
 @pytest.mark.parametrize("replay", [True, False])
 @pytest.mark.usefixtures("as_on_a_gpu")
 def test_with_no_room_for_the_weights_replay_waits_once(replay, tmp_path, monkeypatch):
-    monkeypatch.setattr("gradwatch.backends.torch.inspection.shadow.is_affordable", lambda _: False)
+    monkeypatch.setattr(
+        "gradwatch.backends.torch.inspection.replay.shadow.is_affordable", lambda _: False
+    )
     assert counted(tmp_path, monkeypatch, replay=replay)[0] == replay
 
 

@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradwatch as gw
+from gradwatch.charts.scope import Scope
+from gradwatch.runs.overview import outline
 from gradwatch.runs.run import snapshot
 from tests.backends.torch import loops as m
 
@@ -127,7 +129,7 @@ def test_nan_and_inf_are_told_apart_and_counted(tmp_path):
 
 
 def test_the_update_of_a_large_model_is_estimated_closely(tmp_path, monkeypatch):
-    monkeypatch.setattr("gradwatch.backends.torch.details._MOST_COPIED", 1 << 19)
+    monkeypatch.setattr("gradwatch.backends.torch.stats.details._MOST_COPIED", 1 << 19)
     torch.manual_seed(0)
     parts = nn.Embedding(5000, 61), nn.Linear(61, 4400), nn.Tanh(), nn.Linear(4400, 8)
     model = nn.Sequential(*parts).to(m.DEVICE)
@@ -136,7 +138,10 @@ def test_the_update_of_a_large_model_is_estimated_closely(tmp_path, monkeypatch)
     with gw.watch(tmp_path, optimizer, model=model):
         model(torch.randint(5000, (512,), device=m.DEVICE)).square().mean().backward()
         optimizer.step()
-    found = gw.open_run(tmp_path).stats().set_index("variable").update_norm
+    run = gw.open_run(tmp_path)
+    assert outline(run).estimated_updates == {"0.weight", "1.weight"}
+    assert Scope(run, ("0.weight",), "update_norm").title == "Update norm (estimated)"
+    found = run.stats().set_index("variable").update_norm
     for name, p in model.named_parameters():
         truth, is_sampled = np.linalg.norm(m.as_numpy(p) - before[name]), p.numel() > 1 << 18
         assert found[name] == pytest.approx(truth, rel=0.08 if is_sampled else 1e-5)
@@ -395,7 +400,7 @@ def test_a_failure_to_measure_leaves_training_alone(tmp_path, monkeypatch):
     def no_memory(*_):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr("gradwatch.backends.torch.journal.WeightDetails", no_memory)
+    monkeypatch.setattr("gradwatch.backends.torch.step.journal.WeightDetails", no_memory)
     model = m.mlp()
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     warns = pytest.warns(gw.GradWatchWarning, match="training goes on")

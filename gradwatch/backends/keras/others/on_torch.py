@@ -13,11 +13,11 @@ from gradwatch.backends.keras.aliases import Model, Optimizer, Variable
 from gradwatch.backends.keras.others import fitting, hook, internals, optimizers
 from gradwatch.backends.keras.patches import Patches
 from gradwatch.backends.torch import shards
-from gradwatch.backends.torch.audit import audit
-from gradwatch.backends.torch.gradients import Gradients
-from gradwatch.backends.torch.journal import Entry, Journal
-from gradwatch.backends.torch.pipeline import Decision, Pipeline
 from gradwatch.backends.torch.rows import Reader, as_floats
+from gradwatch.backends.torch.stats.audit import audit
+from gradwatch.backends.torch.stats.gradients import Gradients
+from gradwatch.backends.torch.step.journal import Entry, Journal
+from gradwatch.backends.torch.step.pipeline import Decision, Pipeline
 from gradwatch.chain.arrays import Array
 from gradwatch.chain.plan import Stage
 from gradwatch.chain.processors import GradientProcessor

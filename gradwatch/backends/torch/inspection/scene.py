@@ -6,9 +6,9 @@ import torch
 from torch.nn import Module
 
 from gradwatch.backends.torch.backend import TorchBackend
-from gradwatch.backends.torch.hook import Hook
 from gradwatch.backends.torch.inspection.rerun.reach import Reach
 from gradwatch.backends.torch.names import module_paths
+from gradwatch.backends.torch.step.hook import Hook
 from gradwatch.chain.advice import Chain
 
 # Outside training they run a fused kernel, unless something listens.

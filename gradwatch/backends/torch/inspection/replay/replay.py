@@ -8,7 +8,6 @@ from torch.optim import Optimizer
 
 from gradwatch.backends.torch import internals
 from gradwatch.backends.torch.backend import TorchBackend
-from gradwatch.backends.torch.gradients import Gradients
 from gradwatch.backends.torch.inspection.nests import arrays_in, loss_in
 from gradwatch.backends.torch.inspection.replay import origins
 from gradwatch.backends.torch.inspection.replay.births import Births
@@ -20,6 +19,7 @@ from gradwatch.backends.torch.inspection.rerun.calls import Call
 from gradwatch.backends.torch.inspection.rerun.journal import Refusal, Stop
 from gradwatch.backends.torch.inspection.rerun.sandbox import undone
 from gradwatch.backends.torch.inspection.scene import Scene, chain_of
+from gradwatch.backends.torch.stats.gradients import Gradients
 from gradwatch.chain.plan import make_plan
 from gradwatch.chain.running import run_stage
 from gradwatch.events.inspections import Origin

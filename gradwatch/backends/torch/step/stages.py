@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradwatch.backends.torch import tensors
-from gradwatch.backends.torch.gradients import Gradients
-from gradwatch.backends.torch.journal import Entry
+from gradwatch.backends.torch.stats import tensors
+from gradwatch.backends.torch.stats.gradients import Gradients
+from gradwatch.backends.torch.step.journal import Entry
 from gradwatch.chain import spikes
 from gradwatch.chain.advice import Chain
 from gradwatch.chain.problems import NonFiniteGradientError, listing

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradwatch.backends.torch.gradients import Gradients
-from gradwatch.backends.torch.journal import Entry
-from gradwatch.backends.torch.stages import Accumulator, Guard, SpikeJudge
+from gradwatch.backends.torch.stats.gradients import Gradients
+from gradwatch.backends.torch.step.journal import Entry
+from gradwatch.backends.torch.step.stages import Accumulator, Guard, SpikeJudge
 from gradwatch.chain import processors as p
 from gradwatch.chain.advice import Advice, Chain
 from gradwatch.chain.plan import Stage, make_plan

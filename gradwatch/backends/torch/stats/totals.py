@@ -8,11 +8,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradwatch.backends.torch import internals, tensors
+from gradwatch.backends.torch import internals
+from gradwatch.backends.torch.stats import tensors
 from gradwatch.events.stats import Stat
 
 # Totals of the elements' magnitudes, as the order of a norm.
 _ORDERS = {"sum": 1, "largest": math.inf}
+# These come out the same in any precision, and at any loss scale.
+_COUNTS = ("count", "rare_count")
 
 
 def totals(
@@ -51,8 +54,9 @@ def _piece_by_piece(
     """All stats of one piece, while a CPU has it in its cache."""
     matrix = torch.stack(vectors) if len(vectors) > 1 else vectors[0][None]
     parts, scratch = defaultdict(list), _Scratch()
+    only_counts = all(stat.total in _COUNTS for stat in stats)
     for piece in matrix.split(tensors.piece_size(matrix.device), 1):
-        piece = real(piece, scale)
+        piece = piece if only_counts else real(piece, scale)
         for each, alike in itertools.groupby(stats, lambda stat: stat.each):
             values = each(scratch.cleared(), piece)
             for stat in alike:
@@ -64,7 +68,7 @@ def _piece_by_piece(
 def _of_rows(stat: Stat, values: Tensor) -> Tensor:
     """A sum in float64 takes a copy, so a CPU first tries without."""
     if stat.total != "sum":
-        return values.amax(1) if stat.total == "largest" else values.sum(1)
+        return values.amax(1) if stat.total == "largest" else values.sum(1, dtype=torch.float32)
     if tensors.is_on_host(values) and tensors.are_finite(sums := values.sum(1)):
         return sums
     return values.sum(1, dtype=tensors.widest(values.device))

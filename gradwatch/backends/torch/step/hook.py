@@ -1,7 +1,7 @@
 """All that gradwatch attaches to one optimizer: step hooks, which run the chain around `step`."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from gradwatch.backends.torch import internals, shards, support
-from gradwatch.backends.torch.gradients import Gradients
+from gradwatch.backends.torch import internals, support
 from gradwatch.backends.torch.names import optimizer_names
 from gradwatch.backends.torch.pausing import is_paused
-from gradwatch.backends.torch.pipeline import Decision, Pipeline
+from gradwatch.backends.torch.stats.gradients import Gradients
+from gradwatch.backends.torch.step.handover import Handover
+from gradwatch.backends.torch.step.pipeline import Decision, Pipeline
 from gradwatch.chain.advice import Advice, Chain
 from gradwatch.chain.plan import make_plan
 from gradwatch.events.block import Outcome
@@ -52,9 +53,7 @@ class Hook:
         self.variables: dict[str, Tensor] = {}
         self._depth = 0
         self._decision: Decision | None = None
-        self._hidden: list[tuple[Tensor, Tensor]] = []
-        # The `found_inf` that we lent the optimizer, and that which it had.
-        self._lent: tuple[Tensor, Tensor | None] | None = None
+        self._handover = Handover({})
         self._handles = [
             optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)),
             optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)),
@@ -80,7 +79,7 @@ class Hook:
 
     def remove_if_idle(self) -> None:
         if not (self.attachments or self.is_claimed):
-            self._take_back()
+            self._handover.take_back(self.optimizer)
             for handle in self._handles:
                 handle.remove()
             vars(self.optimizer).pop(_ATTRIBUTE, None)
@@ -129,8 +128,8 @@ class Hook:
         self._depth = self._depth + 1 if is_nested else 1
         if is_nested:
             return None
-        self._decision, self._hidden = None, []
-        self._take_back()
+        self._decision = None
+        self._handover.take_back(optimizer)
         if callable(closure := kwargs.get("closure")):
             return args, kwargs | {"closure": self._followed(closure)}
         if len(args) > 1 and callable(args[1]):
@@ -142,14 +141,15 @@ class Hook:
         """The gradients come only with the closure. Of several calls, the first is the step."""
 
         def followed() -> Any:
-            self._show()
+            if self._decision:
+                self._handover.show_hidden()
             loss = closure()
             if self._decision is None:
                 self._before_update()
             elif self.pipeline.chain:
                 with torch.set_grad_enabled(False):
                     applies = self._decision.outcome == Outcome.APPLIED
-                    self._hand_over(self.pipeline.again(self.gradients()) if applies else None)
+                    self._handover.give(self.pipeline.again(self.gradients()) if applies else None)
             return loss
 
         return followed
@@ -159,9 +159,8 @@ class Hook:
             if not self.trained():
                 return
             if self.pipeline.chain:
-                self._decision = decision = self._decide()
-                self._skip_if_spike(decision)
-                self._hand_over(decision.gradients if decision.outcome == Outcome.APPLIED else None)
+                self._decision, self._handover = self._decide(), Handover(self.variables)
+                self._handover.begin(self.optimizer, self._decision)
             elif self.observer:
                 with self.observer.harmless:
                     self._decision = self._decide()
@@ -175,49 +174,6 @@ class Hook:
             return self.observer.decide(loss_scale, overflow)
         return self.pipeline.decide(self.gradients(loss_scale), None, overflow)
 
-    def _skip_if_spike(self, decision: Decision) -> None:
-        """A fused optimizer takes a spike for an overflow, and so needs no word from the host."""
-        if decision.spike is None or decision.outcome != Outcome.APPLIED:
-            return
-        if decision.afterwards or not support.can_skip_on_device(self.optimizer):
-            decision.skips_spike()
-            return
-        ours, theirs = (decision.spike >= 0).float(), vars(self.optimizer).get("found_inf")
-        if isinstance(theirs, Tensor):
-            ours = ours.to(theirs.device) + theirs
-        self._lent, self.optimizer.found_inf = (ours, theirs), ours
-
-    def _take_back(self) -> None:
-        if self._lent:
-            (ours, theirs), own, self._lent = self._lent, vars(self.optimizer), None
-            if own.get("found_inf") is ours and theirs is None:
-                del own["found_inf"]
-            elif own.get("found_inf") is ours:
-                own["found_inf"] = theirs
-
-    def _hand_over(self, grads: Gradients | None) -> None:
-        """An optimizer passes over a parameter with no `.grad`. Zeros would still move it."""
-        final: Mapping[str, Tensor] = grads.present if grads else {}
-        targets, sources = [], []
-        for name, parameter in self.variables.items():
-            old, new = parameter.grad, final.get(name)
-            if new is None and old is not None:
-                self._hidden.append((parameter, old))
-                parameter.grad = None
-            elif new is not old and _can_overwrite(old, new):
-                targets.append(old)
-                sources.append(new)
-            elif new is not old:
-                parameter.grad = new
-        internals.copy_each(targets, sources)
-        if vars(self.optimizer).get("grad_scale") is not None:
-            self.optimizer.grad_scale = None
-
-    def _show(self) -> None:
-        while self._hidden:
-            parameter, gradient = self._hidden.pop()
-            parameter.grad = gradient
-
     def _after_step(self, *arguments: object) -> None:
         if is_paused() or not self._depth:
             return
@@ -225,19 +181,9 @@ class Hook:
         if self._depth or self._decision is None:
             return
         decision, self._decision = self._decision, None
-        self._show()
-        self._take_back()
+        self._handover.show_hidden()
+        self._handover.take_back(self.optimizer)
         with torch.set_grad_enabled(False):
             self.pipeline.finish(decision)
             if self.observer:
                 self.observer.finish(decision)
-
-
-def _can_overwrite(old: Tensor | None, new: Tensor) -> bool:
-    """DDP's buckets and CUDA graphs hold on to a gradient's memory, so it stays where it is."""
-    return (
-        old is not None
-        and old.layout == new.layout == torch.strided
-        and not shards.is_sharded(old)
-        and old.untyped_storage() is not new.untyped_storage()
-    )

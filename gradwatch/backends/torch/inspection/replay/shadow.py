@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradwatch.backends.torch import internals, tensors
+from gradwatch.backends.torch import internals
+from gradwatch.backends.torch.stats import tensors
 
 # The room that the copy may take: so many bytes, or this share of training's own peak.
 _ANYWAY, _SHARE = 1 << 26, 0.05

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwatch.backends.torch import internals, shards, tensors
-from gradwatch.backends.torch.tensors import fetched
-from gradwatch.backends.torch.totals import combine, real, totals
+from gradwatch.backends.torch import internals, shards
+from gradwatch.backends.torch.stats import tensors
+from gradwatch.backends.torch.stats.tensors import fetched
+from gradwatch.backends.torch.stats.totals import combine, real, totals
 from gradwatch.events.block import HISTOGRAM_SAMPLE, Floats
 from gradwatch.events.stats import Stat
 from gradwatch.recording import samples

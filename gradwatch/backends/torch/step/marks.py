@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from torch import Tensor
 
-from gradwatch.backends.torch import internals, tensors
+from gradwatch.backends.torch import internals
+from gradwatch.backends.torch.stats import tensors
 
 
 class Marks:

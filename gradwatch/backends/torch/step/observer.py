@@ -11,12 +11,12 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from gradwatch.backends.torch import internals, support
-from gradwatch.backends.torch.backward import BackwardTap
-from gradwatch.backends.torch.gradients import Gradients
-from gradwatch.backends.torch.hook import Hook
-from gradwatch.backends.torch.journal import Entry, Journal, Look
-from gradwatch.backends.torch.marks import Marks
-from gradwatch.backends.torch.pipeline import Decision
+from gradwatch.backends.torch.stats.gradients import Gradients
+from gradwatch.backends.torch.step.backward import BackwardTap
+from gradwatch.backends.torch.step.hook import Hook
+from gradwatch.backends.torch.step.journal import Entry, Journal, Look
+from gradwatch.backends.torch.step.marks import Marks
+from gradwatch.backends.torch.step.pipeline import Decision
 from gradwatch.chain.problems import warn
 from gradwatch.chain.wrappers import OwnClip
 from gradwatch.events.block import Outcome
@@ -97,19 +97,15 @@ class StepObserver:
             self.settle()
         if raw and not self._journal.pace.calls and self._scaler is None:
             self._find_scaler(raw)
-        pipeline, by_name = self._hook.pipeline, self._hook.unmeasured()
-        is_touched = False
-        if raw and raw.look.variables is self._hook.variables:
-            is_touched = raw.marks.show_change(by_name.values())
-        else:
+        if raw is None or raw.look.variables is not self._hook.variables:
             grads = self._hook.gradients(loss_scale)
             if raw is None and grads.present and self._hook.advice.is_new(_NO_BACKWARD):
                 warn(_NO_BACKWARD)
-            raw = self._look(grads)
-        if raw.marks.prove_no_write(by_name.values()) and not is_touched:
-            grads = Gradients(raw.look.variables, by_name, raw.vector, loss_scale)
+            raw, is_touched = self._look(grads), False
+            raw.marks.prove_no_write(grads.by_name.values())
         else:
-            grads = Gradients.measure(raw.look.variables, by_name, loss_scale)
+            grads, is_touched = self._since(raw, loss_scale)
+        pipeline = self._hook.pipeline
         self._entry = entry = self._journal.open(
             pipeline.chain, raw.look, grads, self._rate(), raw.loss_scale, is_touched=is_touched
         )
@@ -125,6 +121,14 @@ class StepObserver:
         entry, self._entry, self._raw = self._entry, None, None
         if entry:
             self._journal.close(entry, decision.outcome, self._hook.pipeline.dropped)
+
+    def _since(self, raw: _Raw, loss_scale: Tensor | None) -> tuple[Gradients, bool]:
+        """The gradients now, and whether the user's code is known to have worked on them."""
+        variables, by_name = raw.look.variables, self._hook.unmeasured()
+        is_touched = raw.marks.show_change(by_name.values())
+        if raw.marks.prove_no_write(by_name.values()) and not is_touched:
+            return Gradients(variables, by_name, raw.vector, loss_scale), False
+        return Gradients.measure(variables, by_name, loss_scale), is_touched
 
     def _mind_the_clip(self, entry: Entry) -> None:
         """A clip before the chain leaves no spike to see."""

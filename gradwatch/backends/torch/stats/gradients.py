@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from gradwatch.backends.torch import tensors
+from gradwatch.backends.torch.stats import tensors
 from gradwatch.chain.arrays import Array, Math
 from gradwatch.chain.problems import warn
 from gradwatch.chain.running import wrong_shape

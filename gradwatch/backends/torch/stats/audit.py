@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from gradwatch.backends.torch import tensors
 from gradwatch.backends.torch.names import named_tensors
+from gradwatch.backends.torch.stats import tensors
 from gradwatch.events.manifest import Audit
 
 

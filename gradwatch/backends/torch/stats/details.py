@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradwatch.backends.torch import bundles, internals, shards, tensors, totals
-from gradwatch.backends.torch.gradients import Gradients
-from gradwatch.backends.torch.tensors import fetched
+from gradwatch.backends.torch import internals, shards
+from gradwatch.backends.torch.stats import bundles, tensors, totals
+from gradwatch.backends.torch.stats.gradients import Gradients
+from gradwatch.backends.torch.stats.tensors import fetched
 from gradwatch.events.block import ABSENT, Floats
 from gradwatch.events.stats import GRADIENT_STATS, STATS, WEIGHT_STATS, Stat
 from gradwatch.recording import samples
@@ -43,13 +44,21 @@ class WeightDetails:
         self._measured = {"weight": bundles.measure(grads.variables, _stats_of("weight"))}
         tables = {name for name, g in grads.present.items() if _is_large_table(g)}
         kept = {name: w for name, w in grads.variables.items() if name not in tables}
-        self._strides, self._shares = _strides(kept), dict[str, float]()
-        self._before = {name: self._part(name, weight).clone() for name, weight in kept.items()}
+        self._strides = _strides(kept)
+        # For each whose update is estimated: the share of its elements in the sample.
+        self.shares = {n: len(self._part(n, kept[n])) / kept[n].numel() for n in self._strides}
+        # One strided tensor in a list would make a GPU take them all one at a time.
+        self._lists = [[name for name in kept if name not in self._strides], [*self._strides]]
+        self._before = [
+            internals.copies([self._part(n, kept[n]) for n in ns]) for ns in self._lists
+        ]
 
     def finish(self, variables: Mapping[str, Tensor]) -> None:
-        updates, self._before = self._before, {}
-        internals.subtract_each([*updates.values()], [self._part(n, variables[n]) for n in updates])
-        self._shares = {n: updates[n].numel() / variables[n].numel() for n in self._strides}
+        updates: dict[str, Tensor] = {}
+        for names, before in zip(self._lists, self._before, strict=True):
+            internals.subtract_each(before, [self._part(name, variables[name]) for name in names])
+            updates |= zip(names, before, strict=True)
+        self._before = []
         self._measured["update"] = bundles.measure(updates, _stats_of("update"))
 
     def _part(self, name: str, weight: Tensor) -> Tensor:
@@ -64,7 +73,7 @@ class WeightDetails:
             stats = [WEIGHT_STATS.index(stat) for stat in _stats_of(subject)]
             for bundle in measured:
                 rows[np.ix_([columns[name] for name in bundle.names], stats)] = bundle.fetch()
-        for name, share in self._shares.items():
+        for name, share in self.shares.items():
             rows[columns[name], _UPDATE_NORM] /= math.sqrt(share)
         return rows
 

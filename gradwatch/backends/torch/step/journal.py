@@ -9,9 +9,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from gradwatch.backends.torch import shards, tensors
-from gradwatch.backends.torch.details import GradientDetails, Summaries, WeightDetails
-from gradwatch.backends.torch.gradients import Gradients
+from gradwatch.backends.torch import shards
+from gradwatch.backends.torch.stats import tensors
+from gradwatch.backends.torch.stats.details import GradientDetails, Summaries, WeightDetails
+from gradwatch.backends.torch.stats.gradients import Gradients
 from gradwatch.chain import processors as p
 from gradwatch.chain.advice import Chain
 from gradwatch.chain.plan import Stage

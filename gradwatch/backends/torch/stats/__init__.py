@@ -1,0 +1,1 @@
+"""Norms, totals and histograms of tensors, measured on their device."""

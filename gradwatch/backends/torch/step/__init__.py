@@ -1,0 +1,1 @@
+"""What happens around one `optimizer.step()`: the chain, and each call's entry in the journal."""
