@@ -57,9 +57,16 @@ def suggest_fix(pattern: str, names: Sequence[str]) -> str:
     return corrected or nearest_names(pattern, names)
 
 
-def correction(pattern: str, names: Sequence[str], hits_of: Callable[[str], list[str]]) -> str:
-    """A sentence on the first correction that hits something, if one does."""
-    for reason, candidate in _candidates(pattern, _spelt_by(names)):
+def correction(
+    pattern: str, names: Sequence[str], hits_of: Callable[[str], list[str]], framework: str = ""
+) -> str:
+    """A sentence on the first correction that hits something, if one does.
+
+    Keras and Flax spell names alike, so a `Dialect.framework` helps if it is known.
+    """
+    for reason, candidate in _candidates(
+        pattern, "Flax" if framework == "jax" else _spelt_by(names)
+    ):
         try:
             hits = hits_of(candidate)
         except re.error:

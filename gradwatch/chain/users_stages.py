@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gradwatch.chain.plan import Stage
-from gradwatch.chain.wrappers import OBSERVED
+from gradwatch.chain.wrappers import OBSERVED, USER_CODE
 
 # Each clip as its user writes it, by `Stage.processor`.
 _CLIPS = {
@@ -13,8 +13,6 @@ _CLIPS = {
     "gradient_clip_val": "gradient_clip_val={:g}",
     "clip_by_global_norm": "clip_by_global_norm({:g})",
 }
-# Any other change between the backward pass and the step.
-USER_CODE = "user code"
 
 
 def is_users_own(stage: Stage) -> bool:

@@ -7,8 +7,10 @@ from gradwatch.chain.arrays import Array
 from gradwatch.chain.processors import GradientProcessor
 
 OWN_CLIPS = ("clipnorm", "global_clipnorm", "clipvalue")
+# Any change between the backward pass and the step that is no clip.
+USER_CODE = "user code"
 # The stages that are known only by what they are seen to do, so that a run may learn of them late.
-OBSERVED = ("user code", "clip_grad_norm_", "clip_grad_value_")
+OBSERVED = (USER_CODE, "clip_grad_norm_", "clip_grad_value_")
 
 
 class Accumulate(GradientProcessor):
@@ -43,7 +45,7 @@ class OwnClip(GradientProcessor):
 class UserCode(GradientProcessor):
     """Whatever else a PyTorch loop does to the gradients between `backward` and `step`."""
 
-    _label = "user code"
+    _label = USER_CODE
 
 
 def label(processor: GradientProcessor) -> str:

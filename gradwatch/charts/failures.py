@@ -96,8 +96,8 @@ def _maker(incident: Incident, chain: Sequence[Stage]) -> Iterator[Fact]:
 
 
 def along_chain(run: Run, incident: Incident) -> go.Figure:
-    title = f"Step {incident.first_step:,}, stage by stage"
     phase = _phase_of(run, incident)
+    title = f"Step {incident.first_step:,}, {'stage by stage' if phase.chain else 'by variable'}"
     norms = chain_norms(run, phase, range(incident.first_step, incident.first_step + 1))
     if not norms.measured.any():
         return style.nothing(title, "This log has no gradients by variable.")
@@ -113,7 +113,9 @@ def along_chain(run: Run, incident: Incident) -> go.Figure:
     return heatmaps.row_chart(
         title,
         "Read from left to right. The first red column is where the failure began, and one with "
-        "more red is where it spread.",
+        "more red is where it spread."
+        if phase.chain
+        else "The raw gradients. The backward pass carries a failure towards the input.",
         [
             *heatmaps.flat_cells("finite", measured & ~failed, _FINITE, **place),
             *heatmaps.flat_cells("NaN or Inf", failed, style.FAILED, **place),

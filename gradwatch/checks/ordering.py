@@ -105,7 +105,7 @@ def _merged(findings: Iterable[Finding]) -> list[Finding]:
 def _identity(finding: Finding) -> Hashable:
     is_event = any(check.is_event for check in checks_of(finding.kind))
     when = (finding.attempt, finding.step) if is_event else None
-    what = [finding.evidence.get(key) for key in ("pattern", "updates")]
+    what = [finding.evidence.get(key) for key in ("pattern", "updates", "threshold")]
     if _is_set_up(finding):
         return finding.kind, finding.advice, *finding.layers
     return finding.kind, when, *what, finding.stage, finding.tag, *finding.variables[:1]

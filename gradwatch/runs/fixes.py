@@ -14,7 +14,8 @@ _MAX_NAME_LENGTH = 1000
 class Fixes:
     """`suggest_fix`, with one time limit for all the patterns that it is given."""
 
-    def __init__(self) -> None:
+    def __init__(self, framework: str = "") -> None:
+        self._framework = framework
         self._deadline = time.thread_time() + TIME_LIMIT_SECONDS
 
     def suggest(self, pattern: str, names: Sequence[str]) -> str:
@@ -22,7 +23,9 @@ class Fixes:
         if len(pattern) > _MAX_PATTERN_LENGTH:
             return ""
         try:
-            corrected = correction(pattern, names, lambda other: self._hits(other, names))
+            corrected = correction(
+                pattern, names, lambda other: self._hits(other, names), self._framework
+            )
             return corrected or nearest_names(pattern, self._in_time(names))
         except TimeoutError:
             return ""

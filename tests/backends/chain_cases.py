@@ -110,4 +110,10 @@ CASES = [
          times(3 / TOTAL)),
     Case("a check skips", lambda s: [gw.CheckGradient("skip"), gw.GlobalNormClip(2)],
          times(2 / TOTAL), (G, BROKEN, G), ("applied", "skipped", "applied")),
+    Case("spikes are skipped", lambda s: [gw.SkipSpikes(), gw.GlobalNormClip(2)], times(2 / TOTAL),
+         (*[G] * 5, times(1000), times(50), G),
+         (*["applied"] * 5, "skipped", "skipped", "applied")),
+    Case("a new level is accepted", lambda s: [gw.SkipSpikes(10, 2, 1), gw.GlobalNormClip(2)],
+         times(2 / TOTAL), (G, G, times(100), times(100)),
+         ("applied", "applied", "skipped", "applied")),
 ]  # fmt: skip

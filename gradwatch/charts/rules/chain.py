@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
+from gradwatch.chain.dialects import dialect_of
 from gradwatch.chain.problems import listing
 from gradwatch.checks.wording import step_span
 from gradwatch.runs.fixes import Fixes, no_match
@@ -33,7 +34,7 @@ def rules_table(chain: Chain, variables: Sequence[str]) -> pd.DataFrame:
 def idle_patterns(phase: Phase) -> Iterator[tuple[str, str]]:
     """For each pattern that has no effect: the kind of finding that it makes, and a sentence."""
     names = [variable.name for variable in phase.variables]
-    fixes = Fixes()
+    fixes = Fixes(dialect_of(phase.versions).framework)
     for place, stage in enumerate(phase.chain):
         for rule in stage.rules:
             lead = f"Stage {place}, {stage.processor}."

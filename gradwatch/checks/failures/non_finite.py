@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from gradwatch.chain.problems import listing
-from gradwatch.chain.users_stages import USER_CODE, is_users_own, spelt
+from gradwatch.chain.users_stages import is_users_own, spelt
+from gradwatch.chain.wrappers import USER_CODE
 from gradwatch.checks.failures.incidents import Incident, failed_rows
 from gradwatch.checks.failures.loss_scale import PERSISTENT_SKIPS, collapsed_from, persists
 from gradwatch.checks.finding import Evidence, Finding, Severity

@@ -34,7 +34,7 @@ def idle_patterns(whole: WholeRun) -> Iterator[Finding]:
         for rule in stage.rules
         if rule.hits and not timeline.superseded
     }
-    fixes = Fixes()
+    fixes = Fixes(whole.outline.dialect.framework)
     for timeline in whole.timelines:
         for index, stage in enumerate(timeline.phase.chain):
             for rule in stage.rules:

@@ -76,7 +76,7 @@ def _report(
     evidence: Evidence = {"share_of_steps": share, "mean_factor": factor}
     severity, why, advice = _severity(factor), _WHY, "Raise its threshold."
     if clip := suggested_clip(seen):
-        evidence["suggested_clip"] = clip
+        evidence |= {"threshold": stage.limit or 0, "suggested_clip": clip}
         advice = _try(spelt(stage, clip) if is_users_own(stage) else f"{clip:g}", clip, seen)
     if _precedes_unscaling(timeline, stage):
         why, advice = "The clip sees gradients that still hold the loss scale.", _UNSCALE_FIRST

@@ -8,7 +8,8 @@ from functools import partial
 import numpy as np
 
 from gradwatch.chain.plan import Stage
-from gradwatch.chain.users_stages import USER_CODE, begins_with_a_guess
+from gradwatch.chain.users_stages import begins_with_a_guess
+from gradwatch.chain.wrappers import USER_CODE
 from gradwatch.events.block import Floats, global_norm
 from gradwatch.runs.cache import remember
 from gradwatch.runs.outline import Phase

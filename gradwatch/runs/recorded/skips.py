@@ -47,17 +47,13 @@ def skips_in(source: Source, phase: Phase) -> Records:
 
 
 def _checked(stretches: Sequence[BlockStretch], chain: Sequence[Stage], steps: Records) -> Records:
-    """The steps that failed a check, or that one held after it had reached its limit."""
+    """The steps that were skipped for a NaN or an Inf, or held by a check that was at its limit."""
     checks = [stage.settings for stage in chain if stage.kind == "CheckGradient"]
-    if not checks:
-        return np.zeros(len(steps), bool)
     failed = joined((remember(("failed", s.key), partial(_failed, s)) for s in stretches), bool)
     failed &= steps["outcome"] == Outcome.SKIPPED
-    limit = min(
-        _count(c.get("max_consecutive")) if c.get("action") == "skip" else 1 for c in checks
-    )
+    limits = [_count(c.get("max_consecutive")) if c.get("action") == "skip" else 1 for c in checks]
     in_a_row = pd.Series(failed).groupby(np.cumsum(steps["outcome"] == Outcome.APPLIED)).cumsum()
-    return np.asarray(failed | (in_a_row.to_numpy() >= limit))
+    return np.asarray(failed | (in_a_row.to_numpy() >= min(limits, default=np.inf)))
 
 
 def _failed(stretch: BlockStretch) -> Records:

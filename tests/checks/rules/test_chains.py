@@ -102,3 +102,18 @@ def test_a_chain_lost_on_resuming_is_reported(tmp_path, resumes_at, severity):
     [finding] = gw.diagnose(gw.open_run(tmp_path))
     assert (finding.kind, finding.severity, finding.step) == ("chain_changed", severity, resumes_at)
     assert "GlobalNormClip(global_norm=5.0) was removed" in finding.message
+
+
+def test_two_chains_that_both_clip_too_much_are_two_findings(tmp_path):
+    write_run(tmp_path, steady(), chain=[gw.GlobalNormClip(0.01)])
+    write_run(tmp_path, steady(), chain=[gw.GlobalNormClip(0.02)], first_step=100)
+    found = [f for f in gw.diagnose(gw.open_run(tmp_path)) if f.kind == "always_clipped"]
+    assert [(f.step, f.last_step, f.evidence["threshold"]) for f in found] == [
+        (0, 99, 0.01),
+        (100, 199, 0.02),
+    ]
+
+
+def test_a_pattern_of_a_jax_run_is_mended_in_the_words_of_flax(recorded):
+    [finding] = recorded(steady(), chain=[gw.NormClip(9, ".*/W")], libraries=["jax"])
+    assert finding.advice.startswith("Flax calls these 'kernel'")

@@ -74,6 +74,12 @@ def test_what_a_check_skipped_or_held_is_no_spike(tmp_path, action, spikes):
     assert changed.to_dict() == {"CheckGradient": 0, "SkipSpikes": len(spikes)}
 
 
+def test_a_nan_that_the_optimizer_itself_skipped_is_no_spike(recorded):
+    run = with_garbage([], skips=[150])
+    run["norms"][150, 1] = np.nan
+    assert [finding.kind for finding in recorded(**run)] == ["non_finite"]
+
+
 def test_the_micro_batches_of_a_skipped_total_did_no_harm_either(recorded):
     run = with_garbage([121], skips=[122], chain=[Accumulate(3, "sum"), GUARD])
     run["outcome"][STEPS % 3 < 2] = Outcome.ACCUMULATED
