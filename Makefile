@@ -9,14 +9,14 @@ OLDEST := $(VENV)/oldest
 demo: $(VENV)/.tf
 	$(BIN)/gradwatch demo
 
+# A third worker keeps two cores busy while a test waits for a server.
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 # On the lowest version of each dependency that pyproject.toml allows. An old Keras cannot load a
 # new one's saved models.
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/python -m pytest -n 2 --dist loadfile tests/test_versions.py tests/release \
-		-k 'not saved_schedules' $(ARGS)
+	$(OLDEST)/bin/python -m pytest tests/test_versions.py tests/release -k 'not saved_schedules' $(ARGS)
 
 # With this machine's own Python and packages, so it needs no network and no TensorFlow.
 test-gpu:

@@ -1,5 +1,6 @@
 import gc
 import os
+import runpy
 import sys
 from pathlib import Path
 
@@ -16,8 +17,13 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # Test models are tiny, so their time goes into compiling and tracing. XLA still optimizes the
 # graph, but not the machine code.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-# Importing the frameworks makes much that lasts, and little garbage.
-gc.set_threshold(50_000)
+# The workers fill the cores, and the idle threads of OpenMP and OpenBLAS spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Here and, through its name, in each subprocess.
+STARTUP = Path(__file__).parent / "startup"
+runpy.run_path(str(STARTUP / "sitecustomize.py"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(STARTUP)]))
 
 # With the quick files last, no worker is left to finish a slow one alone.
 QUICK = ("causes/", "chain/", "charts/", "events/", "recording/", "runs/", "checks/")

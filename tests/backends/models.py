@@ -151,8 +151,7 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def python(code, *arguments, **options):
     """Start a fresh interpreter that can import these tests."""
-    code = f"import gc; gc.set_threshold(50_000)\n{textwrap.dedent(code)}"  # as in conftest.py
-    command = [sys.executable, "-c", code, *map(str, arguments)]
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, cwd=ROOT, text=True, **pipes, **options)
 
