@@ -1,6 +1,7 @@
 """Reads a packed block, one section at a time and only as far as is asked."""
 
 import functools
+import itertools
 import math
 import struct
 import zlib
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradwatch.events.block import ABSENT, STEP, Floats, Outcome, Records, scaled
+from gradwatch.events.block import ABSENT, STEP, Floats, Outcome, Records
 from gradwatch.events.damage import MalformedError
 from gradwatch.events.packing import GRADIENT_SECTIONS, HEADER, SECTION, WEIGHT_SECTIONS, Kind
 
@@ -20,6 +21,8 @@ _LONG_PLANE = 2048
 # Under this many, it is faster to transpose all fields at once.
 _SHORT_PLANE = 256
 _FACTOR = np.dtype("<f8")
+_NORM_TYPES = np.dtype("<f4"), np.dtype("<f8")
+_CHANGES = Kind.COLUMN_FACTORS, Kind.ROW_FACTORS, Kind.COLUMNS
 
 
 class BlockKey(NamedTuple):
@@ -63,11 +66,7 @@ class PackedBlock:
 
     def norms(self) -> Iterator[Floats]:
         """[steps, variables] at each position in turn. An unchanged one is the same array."""
-        norms = _plain(self._section(Kind.NORMS, 0), *self._shape, self._columns)
-        yield norms
-        for position in range(1, self.key.positions):
-            norms = self._after_stage(norms, position)
-            yield norms
+        return norms_along([self])
 
     def details(self, position: int, fields: Sequence[str]) -> dict[str, Records]:
         """[detail steps, variables] for each of `fields` that the block holds at `position`."""
@@ -84,29 +83,77 @@ class PackedBlock:
                 found |= _fields(planes.reshape(len(planes), *shape)[..., self._columns], head)
         return found
 
-    def _after_stage(self, before: Floats, position: int) -> Floats:
-        (steps, variables), columns = self._shape, self._columns
-        if (data := self._sections.get((Kind.COLUMN_FACTORS, position))) is not None:
-            factors = _records(data, _FACTOR, variables)[columns]
-            after = scaled(before, factors)
-            after[:, factors == 0] = ABSENT
-        elif (data := self._sections.get((Kind.ROW_FACTORS, position))) is not None:
-            changed, data = _mask(data, variables)
-            factors = _records(data, _FACTOR, steps)[:, None]
-            after = scaled(before, np.where(changed[columns], factors, 1.0))
-        elif (data := self._sections.get((Kind.COLUMNS, position))) is not None:
-            changed, data = _mask(data, variables)
-            after = before.copy()
-            stored = (changed.cumsum() - 1)[columns][changed[columns]]
-            after[:, changed[columns]] = _plain(data, steps, int(changed.sum()), stored)
-        else:
-            return before
-        return after
+    def _change(self, position: int) -> tuple[Kind, bytes] | None:
+        """What blocks must share for the stage before `position` to be applied to all at once."""
+        for kind in _CHANGES:
+            if (data := self._sections.get((kind, position))) is not None:
+                is_masked = kind != Kind.COLUMN_FACTORS
+                return kind, bytes(data[: -(-self.key.variables // 8)] if is_masked else data)
+        return None
 
     def _section(self, kind: Kind, position: int) -> memoryview:
         if (kind, position) not in self._sections:
             raise MalformedError(f"a block has no section of {kind.name.lower()}")
         return self._sections[kind, position]
+
+
+def norms_along(blocks: Sequence[PackedBlock]) -> Iterator[Floats]:
+    """`PackedBlock.norms` of neighbours as one, which is much faster if they are small.
+
+    They have the same key and columns.
+    """
+    raw = [_plain(b._section(Kind.NORMS, 0), *b._shape)[:, b._columns] for b in blocks]
+    with np.errstate(invalid="ignore"):
+        norms = np.concatenate(raw, dtype=np.float64)
+    yield norms
+    for position in range(1, blocks[0].key.positions):
+        changes = [block._change(position) for block in blocks]
+        if any(changes):
+            before, norms, stop = norms, np.empty_like(norms), 0
+            remaining = iter(blocks)
+            for change, same in itertools.groupby(changes):
+                alike = [next(remaining) for _ in same]
+                rows = slice(stop, stop := stop + sum(block._shape[0] for block in alike))
+                if change is None:
+                    norms[rows] = before[rows]
+                else:
+                    with np.errstate(all="ignore"):
+                        _apply(*change, alike, position, before[rows], norms[rows])
+        yield norms
+
+
+def _apply(
+    kind: Kind,
+    shared: bytes,
+    blocks: Sequence[PackedBlock],
+    position: int,
+    before: Floats,
+    after: Floats,
+) -> None:
+    variables, columns = blocks[0].key.variables, blocks[0]._columns
+    if kind == Kind.COLUMN_FACTORS:
+        factors = _records(memoryview(shared), _FACTOR, variables)[columns]
+        _scale(before, factors, after)
+        after[:, factors == 0] = ABSENT
+        return
+    bits = np.frombuffer(shared.ljust(-(-variables // 8), b"\0"), np.uint8)
+    changed = np.unpackbits(bits)[:variables].view(bool)
+    own = [(b._section(kind, position)[len(shared) :], b._shape[0]) for b in blocks]
+    if kind == Kind.ROW_FACTORS:
+        planes = [_inflate(data, _FACTOR.itemsize, steps, _FACTOR.itemsize) for data, steps in own]
+        _scale(before, _unshuffled(np.concatenate(planes, axis=1), _FACTOR)[:, None], after)
+        after[:, ~changed[columns]] = before[:, ~changed[columns]]
+    else:
+        count, stored = int(changed.sum()), (changed.cumsum() - 1)[columns][changed[columns]]
+        values = np.concatenate([_plain(data, steps, count) for data, steps in own])
+        after[:] = before
+        after[:, changed[columns]] = values[:, stored]
+
+
+def _scale(before: Floats, factors: Floats, after: Floats) -> None:
+    np.multiply(before, factors, out=after)
+    if not before.min(initial=0) >= 0:
+        after[before == ABSENT] = ABSENT
 
 
 def _sections(data: memoryview) -> Iterator[tuple[tuple[int, int], memoryview]]:
@@ -119,18 +166,11 @@ def _sections(data: memoryview) -> Iterator[tuple[tuple[int, int], memoryview]]:
         yield (kind, position), data[at - size : at]
 
 
-def _plain(data: memoryview, rows: int, columns: int, wanted: Records | slice) -> Floats:
-    for dtype in (np.dtype("<f4"), np.dtype("<f8")):
+def _plain(data: memoryview, rows: int, columns: int) -> Records:
+    for dtype in _NORM_TYPES:
         if len(data) == rows * columns * dtype.itemsize:
-            with np.errstate(invalid="ignore"):
-                return np.ndarray((rows, columns), dtype, data)[:, wanted].astype(np.float64)
+            return np.ndarray((rows, columns), dtype, data)
     raise MalformedError("a block's norms have the wrong size")
-
-
-def _mask(data: memoryview, variables: int) -> tuple[Records, memoryview]:
-    size = -(-variables // 8)
-    bits = np.unpackbits(np.frombuffer(bytes(data[:size]).ljust(size, b"\0"), np.uint8))
-    return bits[:variables].view(bool), data[size:]
 
 
 def _records(data: memoryview, dtype: np.dtype[np.generic], count: int) -> Records:

@@ -6,7 +6,7 @@ import pytest
 from gradwatch.events.block import ABSENT, GRADIENT_DETAIL, STEP, WEIGHT_DETAIL, Block
 from gradwatch.events.damage import MalformedError
 from gradwatch.events.packing import HEADER, SECTION, pack_block
-from gradwatch.events.unpacking import PackedBlock
+from gradwatch.events.unpacking import PackedBlock, norms_along
 
 
 def random_block(random):
@@ -47,6 +47,17 @@ def test_a_packed_block_comes_back_as_it_was():
             updates = packed.details(0, ["update_norm"])["update_norm"]
             np.testing.assert_allclose(updates, block.weight_details["update_norm"], rtol=1e-7)
             assert len(found) == 2
+
+
+def test_neighbours_unpack_together_as_they_were_written():
+    random = np.random.default_rng(3)
+    blocks = [random_block(random) for _ in range(300)]
+    for variables in (2, 3, 9):
+        alike = [b for b in blocks if b.norms[0].shape[1] == variables for _ in range(2)]
+        written = np.concatenate([block.norms for block in alike], axis=1)
+        for columns in (None, np.array([1])):
+            found = list(norms_along([PackedBlock(pack_block(block), columns) for block in alike]))
+            np.testing.assert_allclose(found, written[..., 1:2] if columns else written, rtol=5e-7)
 
 
 def test_a_section_of_an_unknown_kind_is_passed_over():

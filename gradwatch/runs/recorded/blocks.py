@@ -1,7 +1,7 @@
 """Reads stats and histograms from gradwatch's own blocks, for all variables or only a few."""
 
+import contextlib
 import itertools
-import operator
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,10 +9,11 @@ from functools import partial
 import numpy as np
 
 from gradwatch.events.block import ABSENT, HISTOGRAM_BINS, Floats, Records, histogram_edges, joined
+from gradwatch.events.damage import MalformedError
 from gradwatch.events.manifest import Manifest, Tap
 from gradwatch.events.records.reader import BlockEntry, block_in
 from gradwatch.events.stats import DETAIL_STATS
-from gradwatch.events.unpacking import PackedBlock
+from gradwatch.events.unpacking import PackedBlock, norms_along
 from gradwatch.runs.cache import remember
 from gradwatch.runs.source import BUCKET, At, Stretch
 from gradwatch.runs.storage.files import LogFile
@@ -20,6 +21,9 @@ from gradwatch.runs.storage.files import LogFile
 # With a greater share of the variables than this, to pick them takes longer than to unpack all.
 _FEW = 0.1
 _JOINED_BYTES = 8 << 20
+
+# A block, with its rows in the stretch.
+_Placed = tuple[BlockEntry, slice, PackedBlock]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,16 +52,7 @@ class BlockStretch(Stretch):
 
     def along_chain(self) -> Iterator[Floats]:
         """The norms at each position in turn. Where a stage changed none, it is the same array."""
-        walks = [(rows, self._guarded(e, block.norms())) for e, rows, block in self._blocks()]
-        norms = self._blank(len(self.steps))
-        before: list[Floats | None] = [None] * len(walks)
-        for _ in range(len(self.manifest.chain) + 1):
-            parts = [next(walk, None) for _, walk in walks]
-            if any(map(operator.is_not, parts, before)):
-                norms, before = self._blank(len(self.steps)), parts
-                for (rows, _walk), part in zip(walks, parts, strict=True):
-                    norms[rows] = ABSENT if part is None else part
-            yield norms
+        return self._norms(list(self._blocks()))
 
     def histogram_rows(self, at: str, variable: str) -> Records:
         tap = self._tap(at)
@@ -85,9 +80,7 @@ class BlockStretch(Stretch):
     def _blank(self, rows: int) -> Floats:
         return np.full((rows, len(self.variables)), ABSENT)
 
-    def _blocks(
-        self, wanted: Records | None = None
-    ) -> Iterator[tuple[BlockEntry, slice, PackedBlock]]:
+    def _blocks(self, wanted: Records | None = None) -> Iterator[_Placed]:
         """The blocks that hold wanted rows, fetched in one request."""
         spans, stop = [], 0
         for entry in self.entries:
@@ -103,33 +96,43 @@ class BlockStretch(Stretch):
             with self.file.noting_damage(entry.offset, entry.size):
                 yield entry, rows, block_in(data[at : at + entry.size], entry, self.columns)
 
-    def _guarded(self, entry: BlockEntry, norms: Iterator[Floats]) -> Iterator[Floats]:
-        with self.file.noting_damage(entry.offset, entry.size):
-            yield from norms
+    def _norms(self, blocks: Sequence[_Placed]) -> Iterator[Floats]:
+        """All at once, or from the first sign of damage block by block."""
+        done = 0
+        if len(blocks) == len(self.entries):
+            with contextlib.suppress(MalformedError):
+                for norms in norms_along([block for _, _, block in blocks]):
+                    yield norms
+                    done += 1
+        for position in range(done, len(self.manifest.chain) + 1):
+            norms = self._blank(len(self.steps))
+            for entry, rows, block in blocks:
+                with self.file.noting_damage(entry.offset, entry.size):
+                    norms[rows] = _nth(block.norms(), position)
+            yield norms
 
     def _stored(self, tap: Tap | None, stats: Collection[str]) -> dict[str, Floats]:
         """The norms, and those of `stats` that the blocks hold for detail steps."""
         stats = [stat for stat in DETAIL_STATS if stat in stats]
         details_before = np.append(0, np.cumsum(self.detail))
         grids = {stat: self._blank(details_before[-1]) for stat in stats}
-        grids["norm"] = norms = self._blank(len(self.steps))
         if not tap:
-            return grids
-        for entry, rows, block in self._blocks():
-            with self.file.noting_damage(entry.offset, entry.size):
-                details = block.details(tap.position, stats)
-                norms[rows] = _norms_at(block, tap.position)
-                detail_rows = slice(details_before[rows.start], details_before[rows.stop])
-                for stat, values in details.items():
-                    grids[stat][detail_rows] = values
+            return grids | {"norm": self._blank(len(self.steps))}
+        blocks = list(self._blocks())
+        grids["norm"] = norms = _nth(self._norms(blocks), tap.position)
+        for entry, rows, block in blocks if stats else ():
+            if (first := details_before[rows.start]) < (stop := details_before[rows.stop]):
+                with self.file.noting_damage(entry.offset, entry.size):
+                    for stat, values in block.details(tap.position, stats).items():
+                        grids[stat][first:stop] = values
         if tap.columns is not None:
             columns = np.arange(len(self.variables)) if self.columns is None else self.columns
             norms[:, ~np.isin(columns, tap.columns)] = ABSENT
         return grids
 
 
-def _norms_at(block: PackedBlock, position: int) -> Floats:
-    return next(itertools.islice(block.norms(), position, None))
+def _nth(norms: Iterator[Floats], position: int) -> Floats:
+    return next(itertools.islice(norms, position, None))
 
 
 def _buckets(block: PackedBlock, entry: BlockEntry, position: int, column: int) -> Records:
@@ -137,7 +140,7 @@ def _buckets(block: PackedBlock, entry: BlockEntry, position: int, column: int) 
     if not details:
         return np.empty(0, BUCKET)
     rows = np.flatnonzero(entry.steps["detail"])
-    norms = _norms_at(block, position)[rows, column]
+    norms = _nth(block.norms(), position)[rows, column]
     edges = histogram_edges(details["top_exponent"][:, column])
     buckets = np.empty((len(rows), HISTOGRAM_BINS), BUCKET)
     buckets["row"], buckets["finite"] = rows[:, None], np.isfinite(norms)[:, None]

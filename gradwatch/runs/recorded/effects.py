@@ -116,11 +116,28 @@ def _measurable(norms: Floats) -> Records:
 
 
 def _unchanged(norms: Floats) -> Floats:
+    if norms.min(initial=1) > 0 and norms.max(initial=1) < np.inf:
+        return np.outer([1.0, 0, 1, 1], np.full(norms.shape[1], len(norms)))
     usable = ((norms > 0) & (norms < np.inf)).sum(axis=0)
     return np.array([_measurable(norms).sum(axis=0), np.zeros_like(usable), usable, usable], float)
 
 
 def _compare(before: Floats, after: Floats, outcomes: Records) -> Floats:
+    """The usual variable, whose norms are all finite and above 0, takes a few passes."""
+    if (outcomes == Outcome.ACCUMULATED).any():
+        return _compare_odd(before, after, outcomes)
+    with np.errstate(all="ignore"):
+        factors = after / before
+        factor_sum, steps = factors.sum(axis=0), np.full(before.shape[1], len(before))
+        moved = (factors > 1 + TOLERANCE) | (factors < 1 - TOLERANCE)
+        least = np.minimum(before.min(axis=0, initial=1), factors.min(axis=0, initial=1))
+    tally = np.array([steps, moved.view(np.uint8).sum(axis=0, dtype=np.int32), steps, factor_sum])
+    if len(odd := np.flatnonzero(~(least > 0) | ~np.isfinite(factor_sum))):
+        tally[:, odd] = _compare_odd(before.take(odd, axis=1), after.take(odd, axis=1), outcomes)
+    return tally
+
+
+def _compare_odd(before: Floats, after: Floats, outcomes: Records) -> Floats:
     gone = after == ABSENT
     # On a step that only accumulates, a gradient that goes no further has not been dropped.
     seen = _measurable(before) & ~(gone & (outcomes == Outcome.ACCUMULATED)[:, None])

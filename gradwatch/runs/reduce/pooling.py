@@ -1,5 +1,6 @@
 """Reduces a run to about as many values as a chart has pixels, and loses no spike or NaN."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -184,40 +185,50 @@ def _tiles(stretch: Stretch, stat: str, at: At, rows: Records, width: int) -> Fl
     """[2, 3, tiles, variables]: the peaks, and their places among the steps that `rows` marks."""
 
     def compute() -> Floats:
-        grid = stretch.values(at, stat, rows)
-        finite = np.isfinite(grid)
-        usable = finite & (grid != ABSENT)
-        values = grid if usable.all() else np.where(usable, grid, np.nan)
-        keys = stretch.steps[rows] // width
-        places = np.broadcast_to(np.arange(len(grid))[:, None], grid.shape)
-        high, low = _pool(keys, values, places), _pool(keys, -values, places)
-        failed = np.zeros_like(high) if finite.all() else _pool(keys, ~finite, places)
-        return np.stack([np.array(layer, float) for layer in (high, low, failed)], axis=1)
+        grid, keys = stretch.values(at, stat, rows), stretch.steps[rows] // width
+        tiles = np.zeros((2, 3, len(_distinct(keys)), grid.shape[1]))
+        tiles[:, _HIGH], (low, places) = _pool(keys, grid), _pool(keys, grid, extreme=np.fmin)
+        tiles[:, _NEGATED_LOW] = -low, places
+        # That is right for the usual variable, whose values are all there and all finite.
+        with np.errstate(all="ignore"):
+            odd = np.flatnonzero((low <= ABSENT).any(axis=0) | ~np.isfinite(grid.sum(axis=0)))
+        if len(odd):
+            grid = grid.take(odd, axis=1)
+            finite = np.isfinite(grid)
+            values = np.where(finite & (grid != ABSENT), grid, np.nan)
+            tiles[..., odd] = _pool(keys, np.array([values, -values, ~finite]))
+        return tiles
 
     if width == 1:
         return compute()
     return remember((stretch.key, stat, at, width, rows.tobytes()), compute)
 
 
-def _pool(keys: Records, rows: Records, labels: Records) -> tuple[Records, Records]:
+def _pool(
+    keys: Records, rows: Records, labels: Records | None = None, extreme: np.ufunc = np.fmax
+) -> tuple[Records, Records]:
     """The greatest of the rows that share a key, and the label of the first row that has it.
 
-    Rows lie along the last axis but one, and come out in the order of their keys.
+    Rows lie along the last axis but one, and come out in the order of their keys. By default a
+    row's label is its index.
     """
-    if (keys[1:] > keys[:-1]).all():
+    if labels is not None and (keys[1:] > keys[:-1]).all():
         return rows, labels
+    order = np.argsort(keys, kind="stable")
     if (keys[1:] < keys[:-1]).any():
-        order = np.argsort(keys, kind="stable")
-        keys, rows, labels = keys[order], rows[..., order, :], labels[..., order, :]
-    starts = np.unique(keys, return_index=True)[1]
-    peaks, firsts = [], []
-    # Several times faster than `reduceat`, which goes down one column at a time.
-    for start, part in zip(starts, np.split(rows, starts[1:], axis=-2), strict=True):
-        peaks.append(np.fmax.reduce(part, axis=-2, keepdims=True))
-        # This is `argmax`, which is slow for the same reason.
-        count = part.shape[-2]
-        countdown = np.arange(count, dtype=np.min_scalar_type(count))[::-1, None]
-        left = ((part == peaks[-1]) * countdown).max(axis=-2, keepdims=True)
-        firsts.append(start + count - 1 - left.astype(np.intp))
-    chosen = np.take_along_axis(labels, np.concatenate(firsts, axis=-2), axis=-2)
+        keys, rows = keys[order], rows[..., order, :]
+    ends = np.append(np.flatnonzero(keys[1:] != keys[:-1]) + 1, len(keys))
+    peaks, firsts, start = [], [], 0
+    # Several times faster than `reduceat` and `argmax`, which go down one column at a time.
+    for size, alike in itertools.groupby(np.diff(ends, prepend=0).tolist()):
+        count = len(list(alike))
+        stop = start + count * size
+        parts = rows[..., start:stop, :].reshape(*rows.shape[:-2], count, size, rows.shape[-1])
+        peaks.append(extreme.reduce(parts, axis=-2))
+        countdown = np.arange(size - 1, -1, -1, dtype=np.min_scalar_type(size))[:, None]
+        left = ((parts == peaks[-1][..., None, :]).view(np.uint8) * countdown).max(axis=-2)
+        firsts.append(np.arange(start + size - 1, stop, size)[:, None] - left)
+        start = stop
+    chosen = order[np.concatenate(firsts, axis=-2)]
+    chosen = chosen if labels is None else np.take_along_axis(labels, chosen, axis=-2)
     return np.concatenate(peaks, axis=-2), chosen
