@@ -2,10 +2,12 @@
 
 import argparse
 import math
+import multiprocessing
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -46,6 +48,17 @@ class Clock:
 
     def read(self) -> Spent:
         return Spent(time.perf_counter() - self._wall, time.process_time() - self._cpu)
+
+
+def peak_resident_bytes() -> int:
+    """Of this process. `getrusage` would give its parent's, if that was more."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
+
+
+def afresh(function: Callable[..., Result], *arguments: object) -> Result:
+    """Call it in a process of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def spread(values: Sequence[float], unit: str) -> str:
