@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 OLDEST := $(VENV)/oldest
 
-.PHONY: demo test test-oldest test-gpu lint bench suite samples
+.PHONY: demo test test-oldest test-gpu lint bench bench-gpu suite samples
 
 # Trains a small model into a NaN while the dashboard follows it.
 demo: $(VENV)/.tf
@@ -33,6 +33,10 @@ lint: $(VENV)/.dev
 # The figures in docs/performance.md. Run it on an idle machine.
 bench: $(VENV)/.dev
 	$(BIN)/python -m bench $(ARGS)
+
+# Like test-gpu, with this machine's own Python. For one part: make bench-gpu ARGS=gpt2_eager
+bench-gpu:
+	PYTHONPATH=$(CURDIR):$$PYTHONPATH $(PYTHON) -m bench.gpu $(ARGS)
 
 # The scores in docs/findings.md.
 suite: $(VENV)/.dev
