@@ -66,7 +66,7 @@ def _dropped(probe: Probe) -> Mistake | None:
 
 
 def _all_alike(mixing: Sequence[LayerOutput], advice: str) -> Mistake | None:
-    """A head or the end of a residual branch may start at zero, but not two layers in a row."""
+    """A head or the ends of residual branches may start at zero, but not nearly every layer."""
     alike = [layer for layer in mixing if not layer.weight_std]
     if len(alike) < 2 or (len(alike) < len(mixing) - 1 and not alike[0].weight_mean):
         return None

@@ -93,7 +93,7 @@ def _class_named(name: object) -> Optimizer:
     classes = _TF1_CLASSES | {
         known: cls
         for known, cls in vars(keras.optimizers).items()
-        # The suffix infos the base class, and wrappers that need another optimizer.
+        # The suffix marks the base class, and wrappers that need another optimizer.
         if _is_optimizer_class(cls) and not known.endswith("Optimizer")
     }
     spellings = {_plain(known): cls for known, cls in classes.items()}
