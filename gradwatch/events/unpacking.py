@@ -42,7 +42,7 @@ class PackedBlock:
     def __init__(self, data: bytes, columns: Records | None = None) -> None:
         try:
             manifest_id, steps, detail_steps, variables, positions = HEADER.unpack_from(data)
-            self._sections = dict(_sections(memoryview(data)))
+            self._sections = _sections(memoryview(data))
         except struct.error:
             raise MalformedError("a block is cut short") from None
         if steps > MAX_STEPS_IN_BLOCK or steps * variables > MAX_CELLS_IN_BLOCK:
@@ -141,8 +141,9 @@ def _apply(
     own = [(b._section(kind, position)[len(shared) :], b._shape[0]) for b in blocks]
     if kind == Kind.ROW_FACTORS:
         planes = [_inflate(data, _FACTOR.itemsize, steps, _FACTOR.itemsize) for data, steps in own]
-        _scale(before, _unshuffled(np.concatenate(planes, axis=1), _FACTOR)[:, None], after)
-        after[:, ~changed[columns]] = before[:, ~changed[columns]]
+        factors = _unshuffled(np.concatenate(planes, axis=1), _FACTOR)[:, None]
+        factors = factors[:1] if (factors == factors[:1]).all() else factors
+        _scale(before, factors if changed.all() else np.where(changed[columns], factors, 1), after)
     else:
         count, stored = int(changed.sum()), (changed.cumsum() - 1)[columns][changed[columns]]
         values = np.concatenate([_plain(data, steps, count) for data, steps in own])
@@ -156,14 +157,16 @@ def _scale(before: Floats, factors: Floats, after: Floats) -> None:
         after[before == ABSENT] = ABSENT
 
 
-def _sections(data: memoryview) -> Iterator[tuple[tuple[int, int], memoryview]]:
-    at = HEADER.size
-    while at < len(data):
+def _sections(data: memoryview) -> dict[tuple[int, int], memoryview]:
+    """By kind and position."""
+    sections, at, end = {}, HEADER.size, len(data)
+    while at < end:
         kind, position, size = SECTION.unpack_from(data, at)
-        at += SECTION.size + size
-        if at > len(data):
-            raise MalformedError("a block is cut short")
-        yield (kind, position), data[at - size : at]
+        start = at + SECTION.size
+        sections[kind, position] = data[start : (at := start + size)]
+    if at > end:
+        raise MalformedError("a block is cut short")
+    return sections
 
 
 def _plain(data: memoryview, rows: int, columns: int) -> Records:
