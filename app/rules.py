@@ -115,7 +115,7 @@ def _skips(chain: Chain) -> None:
     with picture:
         show.over_steps(skipping.skip_chart(chain, skips), "skips")
     with listing:
-        show.table(skips, "skips")
+        show.table(skips, "skips", height=min(250, 38 + 35 * len(skips)))
 
 
 def _what_if(view: View, chain: Chain) -> None:

@@ -164,4 +164,5 @@ def _cell(effects: Records, variables: int) -> _Cell:
     share = changed / max(seen, changed)
     known = hits["mean_factor"][np.isfinite(hits["mean_factor"])]
     factor = [f"\N{MULTIPLICATION SIGN}{number(known.mean())}"] if len(known) else []
+    factor = ["skipped"] if hits["processor"][0] == "SkipSpikes" else factor
     return _Cell(share, (*factor, percent(share).replace("<", "&lt;").replace(">", "&gt;")), part)

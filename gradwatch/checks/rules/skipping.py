@@ -32,7 +32,7 @@ def skipped_spikes(timeline: WholePhase) -> Iterator[Finding]:
     listed += [f"{len(skips) - _LISTED:,} more"] * (len(skips) > _LISTED)
     message = (
         f"SkipSpikes skipped {len(skips):,} of {counted(updates, 'update')}: "
-        f"{joined_with_and(listed)}. {_size(skips)}"
+        f"{joined_with_and(listed)}.{_size(skips)}{_same_batches(timeline, skips)}"
     )
     evidence: Evidence = {"skipped_steps": len(skips), "share_of_steps": share}
     if np.isfinite(first["usual"]):
@@ -41,7 +41,7 @@ def skipped_spikes(timeline: WholePhase) -> Iterator[Finding]:
         "warning" if is_costly else "info",
         timeline.largest_at(int(first["step"])),
         first["step"],
-        message.strip(),
+        message,
         _too_many(share) if is_costly else _advice(timeline, skips),
         evidence,
         last_step=int(skips["step"][-1]),
@@ -54,9 +54,18 @@ def _size(skips: Records) -> str:
     if not np.isfinite(norm / usual):  # the steps before it are in another phase
         return ""
     return (
-        f"The global norm{' of the first' * (len(skips) > 1)} was {figure(norm)}, "
+        f" The global norm{' of the first' * (len(skips) > 1)} was {figure(norm)}, "
         f"{times(norm / usual)} its usual {figure(usual)}."
     )
+
+
+def _same_batches(timeline: Timeline, skips: Records) -> str:
+    """Data that is not shuffled brings the same garbage in every epoch."""
+    known = timeline.table["batch"][np.isin(timeline.steps, skips["step"])].dropna()
+    batches = [str(batch) for batch in sorted(set(known))]
+    if not 0 < len(batches) <= _LISTED < len(skips):
+        return ""
+    return f" All were at batch{'es' * (len(batches) > 1)} {joined_with_and(batches)}."
 
 
 def _too_many(share: float) -> str:

@@ -55,6 +55,11 @@ def test_frequent_skips_are_a_warning(recorded):
     assert "53 more" in found.message
 
 
+def test_garbage_in_every_epoch_is_named_by_its_batches(recorded):
+    [note] = recorded(**with_garbage([*STEPS[20::50], *STEPS[9::50]]))
+    assert note.message.endswith("All were at batches 9 and 20.")
+
+
 def test_a_full_streak_says_where_it_ended(recorded):
     [note] = recorded(**with_garbage(STEPS[100:110]))
     assert "After 10 skips in a row, step 110 was let through." in note.advice
