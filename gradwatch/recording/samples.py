@@ -20,11 +20,16 @@ _FLOAT64_NON_FINITE = 2047
 
 @functools.lru_cache(256)
 def spread(size: int, count: int = HISTOGRAM_SAMPLE) -> Records:
-    """The places of a large tensor's sample. A plain stride could see one column of a kernel."""
+    """The places of a large tensor's sample."""
+    return np.sort(np.arange(count, dtype=np.int64) * stride_in(size) % size)
+
+
+def stride_in(size: int) -> int:
+    """From one place of a sample to the next, wrapping round. A plain one could see one column."""
     stride = round(size * 0.6180339887)
     while math.gcd(stride, size) != 1:
         stride += 1
-    return np.sort(np.arange(count, dtype=np.int64) * stride % size)
+    return stride
 
 
 def histograms(samples: Floats) -> Floats:
