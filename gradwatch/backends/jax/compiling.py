@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from gradwatch.backends.jax import internals
 from gradwatch.backends.jax.backend import JaxBackend
@@ -83,25 +84,21 @@ class Compiled:
         if (hook, len(args)) not in self._recorded:
             step, options = self._with_rows(hook), self._shifted(len(args))
             self._recorded[hook, len(args)] = self._jit(step, **options)
-        given = self._arguments.given(args, kwargs) if inspector else None
-
-        @functools.cache
-        def sharding() -> Any:
-            return _replicated_like((args, kwargs))
-
-        def placed(value: Array) -> Array:
-            """Where the step will leave it. Anywhere else, the step would be compiled twice."""
-            return value if isinstance(value, jax.Array) else jax.device_put(value, sharding())
-
-        latch, kept = inspector.latch.before(given, placed) if inspector and given else (None, [])
+        placed = functools.partial(_placed, (args, kwargs))
         memory = placed(backend.memory) if backend.memory.size else None
+        latch = None
+        kept: list[Array] = []
+        if inspector:
+            given, inspector.result = self._arguments.given(args, kwargs), None
+            latch, kept = inspector.latch.before(given, placed)
         kept, result, (traced, rows, memory, closed) = self._recorded[hook, len(args)](
             (backend.settings(), memory, latch), kept, *args, **kwargs
         )
         for form, row in zip(traced.forms, rows, strict=True):
             backend.add(form, row, memory)
-        if inspector and given:
-            inspector.after(given, traced.batch, closed, kept)
+        if inspector:
+            inspector.latch.after(traced.batch, closed, kept)
+            inspector.after(given, traced.batch, result)
         return result
 
     def _with_rows(self, hook: Hook) -> Callable[..., Any]:
@@ -140,6 +137,12 @@ class Compiled:
         if "out_shardings" in options:
             options["out_shardings"] = (None, options["out_shardings"], None)
         return options
+
+
+def _placed(arguments: Any, value: Array) -> Array:
+    """Where the step will leave it. Anywhere else, the step would be compiled twice."""
+    is_on_host = isinstance(value, np.ndarray | np.generic)
+    return jax.device_put(value, _replicated_like(arguments)) if is_on_host else value
 
 
 def _replicated_like(arguments: Any) -> Any:

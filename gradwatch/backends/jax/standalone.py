@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from gradwatch.backends.jax import names
 from gradwatch.backends.jax.step.gradients import Gradients, distinct
-from gradwatch.backends.jax.step.norms import measurable, measuring_dtype
+from gradwatch.backends.jax.step.sources import measurable, measuring_dtype
 from gradwatch.chain import processors as p
 from gradwatch.chain.arrays import Array
 from gradwatch.chain.running import run_alone

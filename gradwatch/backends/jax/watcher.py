@@ -19,6 +19,8 @@ from gradwatch.chain.arrays import Array
 from gradwatch.recording import watcher
 from gradwatch.recording.recorder import Options
 
+_copy = jax.jit(jnp.copy)  # which takes the host far less time than `jnp.copy` itself
+
 
 class Watcher(watcher.Watcher):
     _if_unused = (
@@ -104,7 +106,7 @@ class Watcher(watcher.Watcher):
 
     @staticmethod
     def _fetch(values: list[Array]) -> list[float]:
-        return [float(np.reshape(value, ())) for value in jax.device_get(values)]
+        return [float(np.asarray(value).item()) for value in values]
 
 
 def _scalar(name: str, value: Array) -> Array:
@@ -113,4 +115,4 @@ def _scalar(name: str, value: Array) -> Array:
         return watcher.plain_scalar(name, value, "jnp.mean")
     if value.size != 1:
         raise watcher.no_scalar(name, value.dtype.name, value.shape, "jnp.mean")
-    return jnp.copy(value)  # it may be part of a state that the next step is given to donate
+    return _copy(value)  # it may be part of a state that the next step is given to donate

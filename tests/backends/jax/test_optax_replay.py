@@ -11,6 +11,7 @@ import pytest
 from flax import nnx
 
 import gradwatch as gw
+from gradwatch.backends.jax.inspection import latch
 from tests.backends.jax import loops
 
 # The first feature is positive, except in this row of this step.
@@ -33,8 +34,8 @@ def origin_of(folder):
     return finding.origin
 
 
-def train(folder, loss_of, batches, params=None, **options):
-    tx = optax.sgd(1e-3)
+def train(folder, loss_of, batches, params=None, chain=(), **options):
+    tx = gw.apply_grad_processors(optax.sgd(1e-3), chain)
     params = jnp.full((4, 1), 0.5, "float32") if params is None else params
     with gw.watch(folder, tx, **options) as watcher:
         step, state = watcher.jit(loops.step_of(tx, loss_of), donate_argnums=0), tx.init(params)
@@ -107,6 +108,24 @@ def test_a_check_raises_with_the_origin_whatever_the_shape_of_the_batch(tmp_path
     with pytest.raises(gw.NonFiniteGradientError, match="Step 1: NaN in the inputs") as raised:
         loops.train(tx, [first, (broken[0][2:], broken[1][2:]), first], tmp_path, verbose=False)
     assert (raised.value.origin.where, raised.value.origin.rows) == ("inputs", [3])
+
+
+def test_weights_that_are_too_large_to_keep_are_replayed_if_a_check_saved_them(
+    tmp_path, monkeypatch
+):
+    def loss_of(w, x, y):
+        return jnp.sqrt(x @ w).mean()
+
+    monkeypatch.setattr(latch, "MOST_ELEMENTS", 32)
+    for value, chain, where in [
+        (-1, [gw.CheckGradient("skip")], "loss"),
+        (-1, [], "unknown"),
+        (np.nan, [], "inputs"),
+    ]:
+        folder, params = tmp_path / where, jnp.full((4, 9), 0.5, "float32")
+        watcher = train(folder, loss_of, data(value), params, chain, verbose=False)
+        assert origin_of(folder).where == where
+        loops.assert_identical(watcher.failed_batch, data(value)[STEP])
 
 
 class LinenRoot(nn.Module):

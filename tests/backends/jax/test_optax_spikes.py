@@ -48,7 +48,7 @@ def test_a_lasting_level_is_accepted_by_a_step_that_outlives_its_watcher(tmp_pat
 
 def test_where_no_memory_can_be_kept_it_is_refused_with_the_fix():
     tx = guarded(optax.sgd(1.0))
-    with pytest.raises(NotImplementedError, match="outside jax.vmap"):
+    with pytest.raises(NotImplementedError, match=r"outside jax\.vmap"):
         jax.vmap(lambda gradient: tx.update(gradient, tx.init(None)))(jnp.ones((2, 3)))
     outer = optax.MultiSteps(tx, 2)
     with pytest.raises(NotImplementedError, match="Attach the chain outside"):

@@ -1,6 +1,7 @@
 """The arguments of a step: which are static, which are worth keeping, and which are the batch."""
 
 import inspect
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -53,6 +54,11 @@ class Given:
         every = {**self.static, **dict(zip(self.keys, values, strict=True))}
         keywords = {key: value for key, value in every.items() if isinstance(key, str)}
         return [every[place] for place in range(len(every) - len(keywords))], keywords
+
+    def places(self) -> list[range]:
+        """Of each argument's leaves."""
+        counts = (part.num_leaves for part in self.structure.children())
+        return [range(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(counts)])]
 
     def paths(self) -> list[tuple[int, str]]:
         """For each leaf: the argument that it is part of, and its path, such as `batch/image`."""

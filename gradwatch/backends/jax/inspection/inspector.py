@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gradwatch.backends.jax.hook import Hook
 from gradwatch.backends.jax.inspection.arguments import Batch, Given
 from gradwatch.backends.jax.inspection.latch import MOST_ELEMENTS, Latch
 from gradwatch.backends.jax.inspection.replay import replay, unknown
+from gradwatch.backends.jax.names import is_real
 from gradwatch.chain.arrays import Array
 from gradwatch.events.block import Records
 from gradwatch.events.inspections import Cut, Probe, Values
@@ -24,9 +26,11 @@ class Inspector:
     def __init__(self, hook: Hook, replays: bool) -> None:
         self._hook, self.latch = hook, Latch(replays)
         self._latest: tuple[Batch, dict[int, Array]] | None = None
+        # What the latest step returned, until the next begins.
+        self.result: object = None
 
-    def after(self, given: Given, batch: Batch, state: Array | None, kept: Sequence[Array]) -> None:
-        self.latch.after(batch, state, kept)
+    def after(self, given: Given, batch: Batch, result: object) -> None:
+        self.result = result
         self._latest = batch, {place: given.leaves[place] for place in batch.names}
 
     def arm(self, armed: bool) -> None:
@@ -51,20 +55,49 @@ class Inspector:
         return Probe(step, inputs, targets, batch.entries)
 
     def replay(self) -> Replayed:
-        kind, needed = self.latch.kept() or (None, None)
+        kind, leaves = self.latch.kept() or (None, {})
         if kind is None or kind.batch is None:
             advice = "Call the optimizer in the step itself, outside any scan, cond or inner jit."
             return Replayed(unknown("the step that failed was not kept for a replay", advice))
-        if needed is None:
-            reason = (
-                f"arguments of over {MOST_ELEMENTS >> 20} million numbers are not kept for a replay"
-            )
-            return Replayed(unknown(reason))
-        leaves = dict(zip(kind.given.needed, needed, strict=True))
+        too_large = unknown(
+            f"an argument of over {MOST_ELEMENTS >> 20} million numbers is not kept for a replay",
+            "CheckGradient leaves the weights intact for one, if the step returns them.",
+        )
+        if not leaves.keys() >= kind.batch.names.keys():
+            return Replayed(too_large)
+        if not leaves.keys() >= set(kind.given.needed):
+            leaves = _intact(kind.given, self.result) | leaves
         arrays = {name: _on_host(leaves[place]) for place, name in kind.batch.names.items()}
         origin = replay(self._hook, kind.given, kind.batch, leaves)
+        # With zeros for the weights, only a fault of the batch is one of the real step.
+        if not leaves.keys() >= set(kind.given.needed) and origin.where not in (
+            "inputs",
+            "targets",
+        ):
+            origin = too_large
         found = Replayed(origin, batch=_restored(kind.given, kind.batch, arrays))
         return replace(found, arrays={name.replace("/", "."): a for name, a in arrays.items()})
+
+
+def _intact(given: Given, result: object) -> dict[int, Array]:
+    """By their places: the leaves of each argument that the step returned, if all are finite."""
+    found: dict[int, Array] = {}
+    for structure, places in zip(given.structure.children(), given.places(), strict=True):
+        shapes = [given.leaves[place].shape for place in places]
+
+        def is_like(node: object, wanted: object = (structure, shapes)) -> bool:
+            leaves, own = jax.tree.flatten(node)
+            return (own, list(map(np.shape, leaves))) == wanted
+
+        alike = [node for node in jax.tree.leaves(result, is_leaf=is_like) if is_like(node)]
+        leaves = jax.tree.leaves(alike[:1])
+        if leaves and all(not leaf.is_deleted() and _is_finite(leaf) for leaf in leaves):
+            found |= zip(places, leaves, strict=True)
+    return found
+
+
+def _is_finite(array: Array) -> bool:
+    return not is_real(array) or bool(jnp.isfinite(array).all())
 
 
 def _on_host(array: Array) -> Records:
@@ -81,9 +114,8 @@ def _summary(array: Array) -> Values:
 
 def _restored(given: Given, batch: Batch, arrays: dict[str, Records]) -> tuple[object, ...]:
     """The arguments that hold the batch, each in the structure that the step got."""
-    parts, start = [], 0
-    for structure in given.structure.children():
-        places = range(start, start := start + structure.num_leaves)
+    parts = []
+    for structure, places in zip(given.structure.children(), given.places(), strict=True):
         if any(place in batch.names for place in places):
             leaves = (arrays.get(batch.names.get(place, "")) for place in places)
             parts.append(jax.tree.unflatten(structure, leaves))

@@ -1,7 +1,6 @@
 """Keeps the arguments of the first step that fails. The host learns of it too late to do so."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,10 +10,11 @@ import numpy as np
 
 from gradwatch.backends.jax.inspection.arguments import Batch, Given
 from gradwatch.backends.jax.names import is_real, spelt
+from gradwatch.backends.jax.step.branches import replaced_if
 from gradwatch.chain.arrays import Array
 
-# Of larger arguments, no copy is kept.
-MOST_ELEMENTS = 1 << 27
+# Of a larger argument, no copy is kept.
+MOST_ELEMENTS = 1 << 25
 # Any other state of the latch is the place in `Latch._kinds` of the call that it keeps.
 _OPEN, _DISARMED = -1, -2
 
@@ -24,8 +24,8 @@ class Kind:
     """Calls of one step on arguments of the same types. `given` has those in place of leaves."""
 
     given: Given
-    # Where in the pool its leaves are kept, if they fit.
-    slots: Sequence[object] | None
+    # By the place of each leaf that is kept: where in the pool it is.
+    slots: Mapping[int, object]
     number: Array
     batch: Batch | None = None
 
@@ -47,19 +47,18 @@ class Latch:
         """What `kept_if` needs. The step is given the list to donate."""
         if not self._is_wanted:
             return None, []
-        types = tuple([jax.typeof(given.leaves[place]) for place in given.needed])
+        # This is on every step, and `jax.typeof` takes several times as long.
+        needed = map(given.leaves.__getitem__, given.needed)
+        types = tuple([(getattr(a, "shape", ()), getattr(a, "dtype", type(a))) for a in needed])
         key = given.arguments, given.structure, tuple(given.static.items()), types
         if (kind := self._kinds.get(key)) is None:
-            fits = sum(math.prod(t.shape) for t in types) <= MOST_ELEMENTS
-            slots = [
-                (place, t.shape, t.dtype) for place, t in zip(given.needed, types, strict=True)
-            ]
+            slots = {p: (p, t.shape, t.dtype) for p, t in _fitting(given).items()}
             abstract = replace(given, leaves=[jax.typeof(leaf) for leaf in given.leaves])
-            kind = Kind(abstract, slots if fits else None, placed(np.int32(len(self._kinds))))
+            kind = Kind(abstract, slots, placed(np.int32(len(self._kinds))))
             self._kinds[key] = kind
         self._current, kept = kind, []
         # They leave the pool, so that a step that raises leaves no donated array in it.
-        for place, slot in zip(given.needed, kind.slots or (), strict=False):
+        for place, slot in kind.slots.items():
             held = self._pool.pop(slot, None)
             kept.append(placed(_blank(given.leaves[place])) if held is None else held)
         return (placed(self._state), kind.number), kept
@@ -67,17 +66,17 @@ class Latch:
     def after(self, batch: Batch, state: Array | None, kept: Sequence[Array]) -> None:
         if state is not None:
             self._state, self._current.batch = state, batch
-            self._pool.update(zip(self._current.slots or (), kept, strict=True))
+            self._pool.update(zip(self._current.slots.values(), kept, strict=True))
 
     def is_open(self) -> bool:
         return int(self._state) < 0
 
-    def kept(self) -> tuple[Kind, list[Array] | None] | None:
-        """The call that failed, and its needed leaves if they could be kept."""
+    def kept(self) -> tuple[Kind, dict[int, Array]] | None:
+        """The call that failed, and by their places those of its leaves that were kept."""
         if self.is_open():
             return None
         kind = list(self._kinds.values())[int(self._state)]
-        return kind, None if kind.slots is None else [self._pool[slot] for slot in kind.slots]
+        return kind, {place: self._pool[slot] for place, slot in kind.slots.items()}
 
 
 def kept_if(
@@ -87,12 +86,9 @@ def kept_if(
     state, number = latch
     due = failed & (state == _OPEN)
     if kept:
-        leaves = [_strong(given.leaves[place]) for place in given.needed]
+        leaves = [_strong(given.leaves[place]) for place in _fitting(given)]
         kept = [_placed_like(leaf, copy) for leaf, copy in zip(leaves, kept, strict=True)]
-        # A branch would copy them on every step. A loop of one turn or none does not.
-        kept = jax.lax.while_loop(
-            lambda c: c[0], lambda c: (jnp.zeros_like(due), leaves), (due, kept)
-        )[1]
+        kept = replaced_if(due, leaves, kept)
     return jnp.where(due, number, state), kept
 
 
@@ -108,8 +104,19 @@ def loss_failed(result: Any) -> Array:
     return ~jnp.isfinite(next(named, next(bare, 0.0)))
 
 
+def _fitting(given: Given) -> dict[int, Any]:
+    """The needed leaves' types by their places, less those of arguments that are too large."""
+    types: dict[int, Any] = {}
+    needed = set(given.needed)
+    for places in given.places():
+        own = {place: jax.typeof(given.leaves[place]) for place in places if place in needed}
+        types |= own if sum(t.size for t in own.values()) <= MOST_ELEMENTS else {}
+    return types
+
+
 def _blank(leaf: Array) -> Array:
-    if isinstance(leaf, jax.Array):
+    """From NumPy if that will do, since JAX would compile for each shape."""
+    if isinstance(leaf, jax.Array) and (leaf.committed or not is_real(leaf)):
         return _strong(jnp.zeros_like(leaf))
     return np.zeros(np.shape(leaf), jax.typeof(leaf).dtype)
 

@@ -37,7 +37,7 @@ class _Overhearer:
 
 
 class Rerun:
-    """`given` has types for leaves, and `leaves` holds all but those of optimizers, by place."""
+    """`given` has types for leaves, and `leaves` holds arrays by place. The rest are zeros."""
 
     def __init__(self, hook: Hook, given: Given, batch: Batch, leaves: Mapping[int, Array]) -> None:
         def step(*flat: Array) -> tuple[list[Array], list[Array]]:

@@ -10,11 +10,12 @@ import optax
 from gradwatch.backends.jax import internals
 from gradwatch.backends.jax.names import flattened, is_real
 from gradwatch.backends.jax.optimizers.links import Links, State, multi_steps
+from gradwatch.backends.jax.step.branches import for_a_branch
 from gradwatch.backends.jax.step.details import Change
-from gradwatch.backends.jax.step.gradients import distinct, times
+from gradwatch.backends.jax.step.gradients import distinct
 from gradwatch.backends.jax.step.layout import Layout
+from gradwatch.backends.jax.step.sources import times
 from gradwatch.backends.jax.step.step import Applied, Gathering, Handover
-from gradwatch.backends.jax.step.twins import for_a_branch
 from gradwatch.chain.arrays import Array
 from gradwatch.chain.processors import WeightDecay
 

@@ -1,192 +1,145 @@
-"""What a detail step adds to the norms, and what `SummaryGradient` writes.
+"""What a detail step adds to the norms."""
 
-Each row of totals ends with a shift. Its sums and norms are of the elements over `2 ** shift`.
-"""
-
-import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from gradwatch.backends.jax.step.gradients import times
-from gradwatch.backends.jax.step.norms import measurable, measuring, measuring_dtype, two_to
+from gradwatch.backends.jax.step.branches import if_due
+from gradwatch.backends.jax.step.histograms import histograms, samples
+from gradwatch.backends.jax.step.norms import norms
+from gradwatch.backends.jax.step.sources import (
+    MOST_PACKED,
+    Source,
+    measurable,
+    measuring,
+    measuring_dtype,
+)
+from gradwatch.backends.jax.step.totals import totals, totals_by_row, width
 from gradwatch.chain.arrays import Array
-from gradwatch.events.block import HISTOGRAM_BINS, HISTOGRAM_SAMPLE, Floats
-from gradwatch.events.stats import GRADIENT_STATS, WEIGHT_STATS, Stat
-from gradwatch.recording.backend import SUMMARY_BUCKETS
-from gradwatch.recording.samples import spread
+from gradwatch.events.block import ABSENT
+from gradwatch.events.manifest import VariableInfo
+from gradwatch.events.stats import GRADIENT_STATS, WEIGHT_STATS
 
-# Arrays of one shape are stacked, up to this many elements, so that there is less to compile.
-_MOST_STACKED = 1 << 20
-# The top exponent of a histogram of nothing but zeros.
-_LEAST_EXPONENT = -1022
+# A branch keeps all that it reads. So the large variables of a large model are measured in parts,
+# as the backward pass goes, and their updates are estimated from a sample.
+_LARGE_MODEL, _LEAST_IN_A_PART = 1 << 24, 1 << 21
+UPDATE_SAMPLE = 1 << 14
 
 
-class Tapped(NamedTuple):
+class Tap(NamedTuple):
     """Gradients that are to be multiplied by `factor`, unless that is None."""
 
-    arrays: list[Array]
+    arrays: Mapping[str, Array]
     factor: Array | None
 
-    def elements(self) -> list[Array]:
-        return self.arrays if self.factor is None else [times(g, self.factor) for g in self.arrays]
+    def source(self, names: Iterable[str]) -> Source:
+        return Source([self.arrays[name] for name in names if name in self.arrays], self.factor)
 
 
 class Change(NamedTuple):
-    """One weight, on both sides of its update. If the weight is not known, `new` is the update."""
+    """One weight, on both sides of its update. With no `old`, `new` is the update."""
 
     old: Array | None
     new: Array
 
-    def difference(self) -> Array:
-        wide = jnp.promote_types(self.new.dtype, np.float32)
-        return self.new if self.old is None else self.new.astype(wide) - self.old.astype(wide)
+
+class Subjects(NamedTuple):
+    """What each row of the details is about."""
+
+    # A position in the chain, and a variable.
+    gradients: list[tuple[int, str]]
+    # `weight`, `update` or `sampled update`, and a variable.
+    weights: list[tuple[str, str]]
 
 
-class Details(NamedTuple):
-    # Of each tap's gradients in turn: totals, a shift, the top exponent and the bins.
-    gradients: Array
-    # Of the weights that are known, and then of the updates: totals and a shift.
-    weights: Array
+def large_ones(variables: Sequence[VariableInfo]) -> list[str]:
+    if sum(variable.size for variable in variables) <= _LARGE_MODEL:
+        return []
+    return [variable.name for variable in variables if variable.size > MOST_PACKED]
+
+
+def details(
+    due: Array,
+    failed: Array,
+    variables: Sequence[VariableInfo],
+    taps: Mapping[int, Tap],
+    changes: Mapping[str, Change],
+) -> tuple[Subjects, Array]:
+    """One vector: each gradient's totals and histogram, and then the totals of the weights.
+
+    The totals of what was not measured are ABSENT.
+    """
+    sizes, large = {v.name: v.size for v in variables if v.size}, large_ones(variables)
+    rest = sorted(sizes.keys() - set(large), key=lambda name: (sizes[name], name))
+    parts, subjects = [*_parts(large, sizes), rest], Subjects([], [])
+    for names in parts:
+        subjects.gradients.extend((at, n) for at in taps for n in names if n in taps[at].arrays)
+
+    def updates(names: Sequence[str], kind: str) -> Source:
+        chosen = {name: changes[name] for name in names if name in changes}
+        old = {name: change.old for name, change in chosen.items() if change.old is not None}
+        subjects.weights.extend([*(("weight", n) for n in old), *((kind, n) for n in chosen)])
+        return Source([change.new for change in chosen.values()], less=[*old.values()] or None)
+
+    gradients = [[tap.source(names) for tap in taps.values()] for names in parts]
+    exact, sampled = updates(rest, "update"), updates(large, "sampled update")
+    return subjects, _measured(due, failed, gradients, exact, sampled)
+
+
+def _parts(names: Sequence[str], sizes: Mapping[str, int]) -> Iterator[list[str]]:
+    part: list[str] = []
+    for name in names:
+        part.append(name)
+        if name == names[-1] or sum(sizes[member] for member in part) >= _LEAST_IN_A_PART:
+            yield part
+            part = []
 
 
 @measuring
-def details(due: Array, taps: Sequence[Tapped], changes: Sequence[Change]) -> Details:
-    """Zeros unless it is `due`."""
-
-    def measure() -> Details:
-        gradients = [array for tap in taps for array in tap.elements()]
-        weights = [change.old for change in changes if change.old is not None]
-        return Details(
-            jnp.hstack([_totals(GRADIENT_STATS, gradients), _histograms(gradients)]),
-            _totals(WEIGHT_STATS, weights + [change.difference() for change in changes]),
-        )
-
-    found: Details = _only_if(due, measure)
-    return found
-
-
-@measuring
-def summary(due: Array, tap: Tapped) -> Array:
-    """For each gradient: its least and greatest element, its mean, and the buckets."""
+def _measured(
+    due: Array, failed: Array, parts: Sequence[Sequence[Source]], exact: Source, sampled: Source
+) -> Array:
+    dtype = measuring_dtype(jax.tree.leaves([parts, exact, sampled]))
+    done = [_of_a_part(due, failed, taps, dtype) for taps in parts[:-1]]
+    large_weights = _of_large_weights(due, failed, sampled, dtype) if sampled.arrays else list
 
     def measure() -> Array:
-        dtype = measuring_dtype(tap.arrays)
-        arrays = [measurable(array, dtype) for array in tap.elements()]
-        ends = jnp.array(
-            [[array.min(), array.max(), (array / array.size).sum()] for array in arrays]
-        )
-        low, high = ends[:, :1], ends[:, 1:2]
-        places = (_samples(arrays) - low) / jnp.where(high == low, 1, high - low)
-        buckets = jnp.minimum((places * SUMMARY_BUCKETS).astype(np.int32), SUMMARY_BUCKETS - 1)
-        return jnp.hstack([ends, _counts(buckets, jnp.isfinite(places), SUMMARY_BUCKETS)])
+        gradients = jnp.concatenate([*done, _of_gradients(parts[-1], dtype)])
+        found, elements = jnp.hsplit(gradients, [width(GRADIENT_STATS)])
+        weights = [totals(WEIGHT_STATS, one, dtype) for one in (Source(exact.less or []), exact)]
+        tables = [jnp.hstack([found, histograms(elements)]), *weights, *large_weights()]
+        return jnp.concatenate([table.ravel() for table in tables])
 
-    return _only_if(due, measure)
+    return if_due(due | failed, measure, ABSENT)
 
 
-def true_totals(stats: Sequence[Stat], rows: Floats) -> Floats:
-    """On the host: the first columns of `rows`, with the shift undone."""
-    shifted = np.array([stat.total in ("sum", "norm") for stat in stats])
-    shifts = rows[:, len(stats), None].astype(np.int32) * shifted
-    totals: Floats = np.ldexp(rows[:, : len(stats)], shifts)
-    return totals
+def _of_gradients(taps: Sequence[Source], dtype: Any) -> Array:
+    """Each one's totals and its sample."""
+    return jnp.block([[totals(GRADIENT_STATS, tap, dtype), samples(tap, dtype)] for tap in taps])
 
 
-def _only_if(due: Array, measure: Callable[[], Array]) -> Array:
-    traced = jax.jit(measure)  # so that asking for its shapes does not trace it twice
-    shapes = traced.eval_shape()
-    return jax.lax.cond(
-        due, traced, lambda: jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
-    )
+@functools.partial(jax.jit, static_argnums=3)  # type: ignore[untyped-decorator]
+def _of_a_part(due: Array, failed: Array, taps: Sequence[Source], dtype: Any) -> Array:
+    if len(taps) == 1 and taps[0].arrays:
+        # No stage waits for all gradients, so neither may this. XLA has these norms already.
+        failed = ~jnp.isfinite(norms(taps[0].arrays).roots).all()
+    return if_due(due | failed, lambda: _of_gradients(taps, dtype), ABSENT)
 
 
-def _totals(stats: Sequence[Stat], arrays: Sequence[Array]) -> Array:
-    dtype = measuring_dtype(arrays)
-    if not arrays:
-        return jnp.zeros((0, len(stats) + 1), dtype)
-    groups: dict[object, list[int]] = {}
-    seen: dict[object, int] = {}
-    for place, array in enumerate(arrays):
-        shape = array.shape if array.size > HISTOGRAM_SAMPLE else None
-        seen[shape] = seen.get(shape, -1) + 1
-        each = max(1, _MOST_STACKED // max(array.size, HISTOGRAM_SAMPLE))
-        groups.setdefault((shape, seen[shape] // each), []).append(place)
-    parts = []
-    for places in groups.values():
-        members = [measurable(arrays[place], dtype) for place in places]
-        is_small = members[0].size <= HISTOGRAM_SAMPLE
-        parts.append(_of_each(stats, _padded(members, 0) if is_small else jnp.stack(members)))
-    order = np.argsort([place for group in groups.values() for place in group])
-    return jnp.vstack(parts)[order] if len(parts) > 1 else parts[0]
-
-
-def _of_each(stats: Sequence[Stat], stacked: Array) -> Array:
-    axes, info = tuple(range(1, stacked.ndim)), np.finfo(stacked.dtype)
-    top = jnp.max(jnp.abs(stacked), axes, keepdims=True)
-    shift = jnp.clip(_exponents(top), info.minexp + 2, info.maxexp - 2) * jnp.isfinite(top)
-    unit = two_to(-shift, stacked.dtype)
-
-    is_small = stacked[0].size <= HISTOGRAM_SAMPLE
-
-    def total(stat: Stat) -> Array:
-        if stat.total == "largest":
-            return top.ravel()
-        if stat.total == "norm":
-            return jnp.sqrt(jnp.sum(jnp.square(stacked * unit), axes))
-        each = stat.each(jnp, stacked)
-        return jnp.sum(each * unit if stat.total == "sum" else each.astype(stacked.dtype), axes)
-
-    found = {stat: total(stat) for stat in stats if is_small or stat.total != "rare_count"}
-    if rare := [stat for stat in stats if stat not in found]:
-        # Finite sums prove that there is nothing rare to count.
-        failed = ~jnp.all(jnp.isfinite(jnp.stack(list(found.values()))))
-        found |= zip(rare, _only_if(failed, lambda: [total(stat) for stat in rare]), strict=True)
-    return jnp.stack([*(found[stat] for stat in stats), shift.ravel().astype(stacked.dtype)], 1)
-
-
-def _padded(arrays: Sequence[Array], filler: float) -> Array:
-    width = max(1, *(array.size for array in arrays))
-    ends = {n: np.full(width - n, filler, arrays[0].dtype) for n in {a.size for a in arrays}}
-    parts = [part for array in arrays for part in (array.ravel(), ends[array.size])]
-    return jnp.concatenate(parts).reshape(len(arrays), width)
-
-
-def _samples(arrays: Sequence[Array]) -> Array:
-    """Up to HISTOGRAM_SAMPLE elements of each, padded with NaN."""
-
-    def sample(array: Array) -> Array:
-        if array.size <= HISTOGRAM_SAMPLE:
-            return array
-        # Flattening it first would bring a sharded array together.
-        places = np.unravel_index(spread(array.size), array.shape)
-        return array.at[tuple(p.astype(np.int32) for p in places)].get(mode="promise_in_bounds")
-
-    dtype = measuring_dtype(arrays)
-    return _padded([measurable(sample(array), dtype) for array in arrays], math.nan)
-
-
-def _exponents(values: Array) -> Array:
-    """The least `e` for which a magnitude is below `2 ** e`. Its bits are exact at a bin's edge."""
-    info = np.finfo(values.dtype)
-    bits = jax.lax.bitcast_convert_type(values, f"int{info.bits}")
-    return ((bits >> info.nmant) & (2 * info.maxexp - 1)).astype(np.int32) + info.minexp
-
-
-def _histograms(arrays: Sequence[Array]) -> Array:
-    """Each one's top exponent and counts, as `gradwatch.events.block.histogram_edges` has them."""
-    if not arrays:
-        return jnp.zeros((0, 1 + HISTOGRAM_BINS), np.float32)
-    samples = _samples(arrays)
-    finite, exponents = jnp.isfinite(samples), _exponents(samples)
-    top = jnp.max(jnp.where(finite & (samples != 0), exponents, _LEAST_EXPONENT), 1, keepdims=True)
-    bins = jnp.where(samples == 0, 0, jnp.maximum(exponents - top + (HISTOGRAM_BINS - 1), 1))
-    return jnp.hstack([top.astype(np.float32), _counts(bins, finite, HISTOGRAM_BINS)])
-
-
-def _counts(bins: Array, counted: Array, width: int) -> Array:
-    rows = np.arange(len(bins), dtype=np.int32)[:, None]
-    nothing = jnp.zeros((len(bins), width), np.float32)
-    return nothing.at[rows, jnp.clip(bins, 0, width - 1)].add(counted.astype(np.float32))
+def _of_large_weights(
+    due: Array, failed: Array, updates: Source, dtype: Any
+) -> Callable[[], list[Array]]:
+    """Reads the old weights now, since the update overwrites them. The result reads the new."""
+    old, new = Source(updates.less or []), Source(updates.arrays)
+    stats = if_due(due, lambda: totals(WEIGHT_STATS, old, dtype), ABSENT)
+    before = jax.lax.optimization_barrier(samples(old, dtype, UPDATE_SAMPLE)) if old.arrays else 0
+    # A sample could miss a NaN.
+    sums = if_due(failed, lambda: jnp.stack([measurable(w, dtype).sum() for w in new.arrays]), 0)
+    return lambda: [
+        stats,
+        totals_by_row(WEIGHT_STATS, samples(new, dtype, UPDATE_SAMPLE) - before)
+        + jnp.where(jnp.isfinite(sums), 0, jnp.abs(sums))[:, None],
+    ]

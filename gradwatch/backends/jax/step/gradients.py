@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import jax.numpy as jnp
 import numpy as np
 
-from gradwatch.backends.jax.step.norms import Norms, measuring_dtype, norms, two_to
-from gradwatch.backends.jax.step.twins import for_a_branch
+from gradwatch.backends.jax.step.branches import for_a_branch
+from gradwatch.backends.jax.step.norms import Norms, norms, two_to
+from gradwatch.backends.jax.step.sources import measuring_dtype, times
 from gradwatch.chain.arrays import Array, Math
 from gradwatch.chain.running import wrong_shape
 
@@ -67,9 +68,8 @@ class Gradients:
         grads = replace(self, by_name={**self.by_name, **gradients})
         if not fresh:
             return grads
-        return replace(
-            grads, norms=self.norms.put(self._places(fresh), norms(for_a_branch([*fresh.values()])))
-        )
+        measured = norms(for_a_branch([*fresh.values()]))
+        return replace(grads, norms=self.norms.put(self._places(fresh), measured))
 
     def without(self, names: Collection[str]) -> "Gradients":
         gone = set(names) & set(self.by_name)
@@ -139,12 +139,6 @@ class Gradients:
         places = self._places(names)
         derived = self.norms.put(places, self.norms.take(places).times(factors))
         return replace(self, by_name={**self.by_name, **new}, norms=derived)
-
-
-def times(array: Array, factor: Array) -> Array:
-    """In float32 at least, since a half-precision factor could be 0 or Inf."""
-    wide = jnp.promote_types(array.dtype, np.float32)
-    return (jnp.asarray(array, wide) * factor).astype(array.dtype)
 
 
 def distinct(variables: Mapping[str, Array]) -> dict[str, Array]:

@@ -1,7 +1,9 @@
 """A chain on one list of variables."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
+from gradwatch.backends.jax.step.details import large_ones
 from gradwatch.backends.jax.step.gradients import Gradients
 from gradwatch.chain import processors as p
 from gradwatch.chain.plan import is_builtin, make_plan
@@ -21,7 +23,9 @@ class Layout:
         variables: Sequence[VariableInfo],
     ) -> None:
         """`own` are the stages that the optimizer then does by itself."""
-        self.chain, self.own, self.variables = (*attached, *own), own, variables
+        self.chain, self.own = (*attached, *own), own
+        large = set(large_ones(variables))
+        self.variables = [replace(v, estimated_update=v.name in large) for v in variables]
         self.names = [variable.name for variable in variables]
         self.plan = make_plan(self.chain, self.names)
         # Then the optimizer gets the very gradients that it was given.

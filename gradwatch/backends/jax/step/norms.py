@@ -1,18 +1,22 @@
-"""Norms that need no float64, and are NaN or Inf only if an element is."""
+"""Norms that are NaN or Inf only if an element is, though they are not float64."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradwatch.backends.jax.step.sources import Source, measuring, measuring_dtype
+from gradwatch.backends.jax.step.totals import in_range, totals
 from gradwatch.chain.arrays import Array
 from gradwatch.events.block import ABSENT
+from gradwatch.events.stats import STATS
 
-# Squares that underflow must be no more than the inverse of this share of the sum.
-_MARGIN = 2.0**20
+_NORM = replace(STATS["norm"], total="norm")
+# Packing is a copy, and this is on every step.
+_MOST_PACKED = 1 << 12
 
 
 class Norms(NamedTuple):
@@ -53,33 +57,6 @@ class Norms(NamedTuple):
         return jnp.where(jnp.isfinite(self.roots), factors, jnp.nan)
 
 
-def measuring(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a function of arrays, which may be sharded in any way, to one with small results."""
-
-    @functools.wraps(function)
-    def on_any_mesh(*arguments: Any) -> Any:
-        meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arguments))
-        mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-        if mesh is None:
-            return function(*arguments)
-        everywhere = jax.NamedSharding(mesh, jax.P())
-        free = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=everywhere)
-        return free(*arguments)
-
-    compiled: Callable[..., Any] = jax.jit(on_any_mesh)
-    return compiled
-
-
-def measuring_dtype(arrays: Sequence[Array]) -> Any:
-    """float32, unless one of them has more digits."""
-    is_wide = any(array.dtype in (np.float64, np.complex128) for array in arrays)
-    return jax.dtypes.canonicalize_dtype(np.float64 if is_wide else np.float32)
-
-
-def measurable(array: Array, dtype: Any) -> Array:
-    return (jnp.abs(array) if jnp.iscomplexobj(array) else array).astype(dtype)
-
-
 def two_to(exponents: Array, dtype: Any) -> Array:
     """Exact, since it is made of bits. It is 0 below the range of `dtype`."""
     info = np.finfo(dtype)
@@ -87,21 +64,8 @@ def two_to(exponents: Array, dtype: Any) -> Array:
     return jax.lax.bitcast_convert_type(biased << info.nmant, dtype)
 
 
-def _norms(arrays: Sequence[Array]) -> Norms:
-    """One pass, and a second at another scale only if a sum of squares left the safe range."""
-    dtype = measuring_dtype(arrays)
-    info = np.finfo(dtype)
-    quick = jnp.stack([jnp.sum(jnp.square(measurable(array, dtype))) for array in arrays])
-    least = np.array([array.size * _MARGIN * float(info.tiny) for array in arrays], dtype)
-    direction = jnp.isinf(quick).astype(np.int32) - (quick < least).astype(np.int32)
-    shifts = direction * (info.maxexp * 5 // 8)
-
-    def careful() -> Array:
-        units = two_to(-shifts, dtype)
-        scaled = (measurable(array, dtype) * units[i] for i, array in enumerate(arrays))
-        return jnp.stack([jnp.sum(jnp.square(array)) for array in scaled])
-
-    return Norms(jnp.sqrt(jax.lax.cond(jnp.any(shifts != 0), careful, lambda: quick)), shifts)
-
-
-norms: Callable[[Sequence[Array]], Norms] = measuring(_norms)
+@measuring
+def norms(arrays: Sequence[Array]) -> Norms:
+    columns = totals([_NORM], Source(arrays), measuring_dtype(arrays), _MOST_PACKED)
+    squares, shifts = in_range(jnp, columns, np.array([array.size for array in arrays]))
+    return Norms(jnp.sqrt(squares), shifts)

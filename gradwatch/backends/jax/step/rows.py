@@ -1,32 +1,37 @@
 """What a step sends to the host, and how the host reads it."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from gradwatch.backends.jax.step import details as d
+from gradwatch.backends.jax.step import totals as t
+from gradwatch.backends.jax.step.details import UPDATE_SAMPLE, Subjects
 from gradwatch.backends.jax.step.layout import Layout
 from gradwatch.chain.arrays import Array
-from gradwatch.events.block import ABSENT, Floats, Records
+from gradwatch.events.block import ABSENT, HISTOGRAM_BINS, Floats, Records
 from gradwatch.events.stats import GRADIENT_STATS, WEIGHT_STATS
 from gradwatch.recording.backend import FACTS, Summary
 from gradwatch.recording.samples import GRADIENT_WIDTH
 
 WHOLE_FACTS = ("iterations_before", "iterations", "outcome", "check", "streak", "tripped")
 REAL_FACTS = ("learning_rate", "loss_scale")
+# Of a gradient that was finite on a step that failed, if its part of a large model was passed over.
+_UNMEASURED = np.zeros(GRADIENT_WIDTH)
+_UNMEASURED[: len(GRADIENT_STATS)] = [
+    0 if s.total == "rare_count" else math.nan for s in GRADIENT_STATS
+]
 
 
 class Row(NamedTuple):
     # WHOLE_FACTS, whether details are due, whether each summary is, and the shift of each norm.
-    whole: Array
-    # REAL_FACTS, and the root of each norm.
-    real: Array
+    # Then the bits of REAL_FACTS and of each norm's root, since each array costs the host time.
+    head: Array
     # These are fetched only where they were measured.
-    details: d.Details
+    details: Array
     summaries: list[Array]
 
 
@@ -36,17 +41,18 @@ class Form:
 
     layout: Layout
     has_counter: bool
-    # For each of the layout's taps: its first row in `Details.gradients`, and its variables.
-    taps: Sequence[tuple[int, Sequence[str]]]
-    weights: Sequence[str]
-    updates: Sequence[str]
+    dtype: Any
+    # For each of the layout's taps, the position at which its gradients were measured.
+    taps: Sequence[int]
+    subjects: Subjects
     summaries: Mapping[int, Sequence[str]]
 
     def read(self, calls: Sequence[int], rows: Sequence[Row]) -> tuple[Records, Records, Floats]:
         """The facts, the flags for details and then for each summary, and the norms."""
-        whole, real = map(
-            np.stack, jax.device_get([[r.whole for r in rows], [r.real for r in rows]])
-        )
+        count = (len(self.layout.chain) + 1) * len(self._sizes)
+        heads = np.array([np.asarray(row.head) for row in rows])
+        whole, bits = np.hsplit(heads, [len(WHOLE_FACTS) + 1 + len(self.summaries) + count])
+        real = bits.copy().view(self.dtype)
         facts = np.zeros(len(rows), FACTS)
         facts["call"] = calls
         for names, table in ((WHOLE_FACTS, whole), (REAL_FACTS, real)):
@@ -58,32 +64,45 @@ class Form:
 
     def read_details(self, row: Row) -> tuple[Floats, Floats]:
         """One call's part of `Rows.weights`, and of `Rows.gradients`."""
-        found = jax.tree.map(lambda part: np.asarray(part, np.float64), jax.device_get(row.details))
-        variables = self.layout.variables
-        weights = np.full((len(variables), len(WEIGHT_STATS)), ABSENT)
-        totals = np.split(d.true_totals(WEIGHT_STATS, found.weights), [len(self.weights)])
-        for kind, names, rows in zip(
-            ("weight", "update"), (self.weights, self.updates), totals, strict=True
-        ):
-            columns = [i for i, stat in enumerate(WEIGHT_STATS) if stat.of == kind]
-            weights[np.ix_(self._places(names), np.array(columns))] = rows[:, columns]
-        histograms = found.gradients[:, len(GRADIENT_STATS) + 1 :]
-        rows = np.hstack([d.true_totals(GRADIENT_STATS, found.gradients), histograms])
-        gradients = np.zeros((len(self.taps), len(variables), GRADIENT_WIDTH))
-        for tap, (start, names) in zip(gradients, self.taps, strict=True):
-            tap[self._places(names)] = rows[start : start + len(names)]
-        # Beyond 2 ** 24, float32 may round a count up.
-        counts = [i for i, stat in enumerate(GRADIENT_STATS) if stat.total.endswith("count")]
-        sizes = np.array([variable.size for variable in variables])[:, None]
-        gradients[..., counts] = np.minimum(gradients[..., counts], sizes)
+        (positions, tapped), (kinds, weighed) = self._subjects
+        width = t.width(GRADIENT_STATS) + 1 + HISTOGRAM_BINS
+        first, second = np.split(np.asarray(row.details), [len(tapped) * width])
+        first, second = first.reshape(-1, width), second.reshape(-1, t.width(WEIGHT_STATS))
+
+        weights = np.full((len(self._sizes), len(WEIGHT_STATS)), ABSENT)
+        totals = t.true_totals(WEIGHT_STATS, second, self._sizes[weighed])
+        shares = np.where(kinds == "sampled update", UPDATE_SAMPLE / self._sizes[weighed], 1)
+        for column, stat in enumerate(WEIGHT_STATS):
+            chosen = np.char.endswith(kinds, stat.of or "") & (second[:, 0] != ABSENT)
+            whole = totals[:, column] / shares ** (0.5 if stat.total == "norm" else 1)
+            weights[weighed[chosen], column] = whole[chosen]
+
+        totals = t.true_totals(GRADIENT_STATS, first, self._sizes[tapped])
+        rows = np.hstack([totals, first[:, t.width(GRADIENT_STATS) :]])
+        rows[first[:, 0] == ABSENT] = _UNMEASURED
+        gradients = np.zeros((len(self.taps), len(self._sizes), GRADIENT_WIDTH))
+        for tap, position in zip(gradients, self.taps, strict=True):
+            tap[tapped[positions == position]] = rows[positions == position]
         return weights, gradients
 
     def read_summary(self, call: int, row: Row, which: int, norms: Floats) -> Summary:
         stage, names = list(self.summaries.items())[which]
         found, places = np.asarray(row.summaries[which], np.float64), self._places(names)
-        found[:, 2] *= [math.prod(self.layout.variables[place].shape) for place in places]
+        found[:, 2] *= self._sizes[places]
         values = np.insert(found, 3, norms[stage, places], axis=1)
         return Summary(stage, call, dict(zip(names, values, strict=True)))
+
+    @functools.cached_property
+    def _sizes(self) -> Floats:
+        return np.array([variable.size for variable in self.layout.variables], np.float64)
+
+    @functools.cached_property
+    def _subjects(self) -> list[tuple[Records, Records]]:
+        """`subjects` as columns, with each variable's place for its name."""
+        return [
+            (np.array([what for what, _ in pairs]), self._places([name for _, name in pairs]))
+            for pairs in self.subjects
+        ]
 
     def _places(self, names: Sequence[str]) -> Records:
         place = {name: index for index, name in enumerate(self.layout.names)}

@@ -1,6 +1,5 @@
 """One call of the optimizer: measure, run the chain, guard, update, and make the row."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -10,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradwatch.backends.jax.step import details as d
+from gradwatch.backends.jax.step.branches import for_a_branch
 from gradwatch.backends.jax.step.gradients import Gradients
 from gradwatch.backends.jax.step.guard import Verdict, is_holding, judge
+from gradwatch.backends.jax.step.histograms import summary
 from gradwatch.backends.jax.step.layout import Layout
 from gradwatch.backends.jax.step.rows import REAL_FACTS, WHOLE_FACTS, Form, Row
-from gradwatch.backends.jax.step.twins import for_a_branch
 from gradwatch.chain.arrays import Array
 from gradwatch.chain.processors import SummaryGradient
 from gradwatch.chain.running import newly_dropped, run_stage
@@ -131,29 +131,19 @@ class Step:
         # If the first call of a period only accumulates, its first update is due too.
         due = self._is_due(settings, settings[2], 0) | self._is_due(settings, settings[2], None)
 
-        distinct = {id(self.positions[i].norms): self.positions[i] for i in layout.tap_positions}
-        tapped = {key: _tapped(grads, layout.names) for key, grads in distinct.items()}
-        counts = itertools.accumulate((len(names) for names, _ in tapped.values()), initial=0)
-        starts = dict(zip(tapped, counts, strict=False))
-        keys = [id(self.positions[i].norms) for i in layout.tap_positions]
-        changes = {
-            name: c for name, c in applied.changes.items() if self._call.variables[name].size
-        }
-        found = d.details(due | failed, [tap for _, tap in tapped.values()], [*changes.values()])
+        # Positions with the same norms have the same gradients, which are measured at the first.
+        first: dict[int, int] = {}
+        taps = [first.setdefault(id(self.positions[i].norms), i) for i in layout.tap_positions]
+        tapped = {at: _tap(self.positions[at], layout.names) for at in first.values()}
+        subjects, found = d.details(due, failed, layout.variables, tapped, applied.changes)
         summarised, flags, summaries = self._summaries(settings)
-        form = Form(
-            layout,
-            applied.iterations is not None,
-            [(starts[key], tapped[key][0]) for key in keys],
-            [name for name, change in changes.items() if change.old is not None],
-            list(changes),
-            summarised,
-        )
         facts = self._facts()
         whole = _joined([*(facts[name] for name in WHOLE_FACTS), due, *flags, *shifts], np.int32)
         real = _joined([*(facts[name] for name in REAL_FACTS), *roots], roots[0].dtype)
         routine = self._overflow & (facts["loss_scale"] > LEAST_SCALE)
-        row = jax.lax.stop_gradient(Row(whole, real, found, summaries))
+        head = jnp.concatenate([whole, real.view(np.int32)])
+        form = Form(layout, applied.iterations is not None, real.dtype, taps, subjects, summarised)
+        row = jax.lax.stop_gradient(Row(head, found, summaries))
         return form, row, failed & ~routine
 
     def _is_due(self, settings: Array, every: Array, position: int | None) -> Array:
@@ -167,11 +157,11 @@ class Step:
         summarised, flags, summaries = {}, [], []
         for index, stage in enumerate(self._layout.chain):
             if isinstance(stage, SummaryGradient):
-                names, tap = _tapped(self.positions[index], self._layout.plan[index].hits)
-                if names:
-                    summarised[index] = names
+                tap = _tap(self.positions[index], self._layout.plan[index].hits)
+                if tap.arrays:
+                    summarised[index] = list(tap.arrays)
                     flags.append(self._is_due(settings, stage.every, index))
-                    summaries.append(d.summary(flags[-1], tap))
+                    summaries.append(summary(flags[-1], tap.source(tap.arrays)))
         return summarised, flags, summaries
 
     def _facts(self) -> dict[str, Array]:
@@ -189,10 +179,11 @@ class Step:
         }
 
 
-def _tapped(grads: Gradients, names: Sequence[str]) -> tuple[list[str], d.Tapped]:
+def _tap(grads: Gradients, names: Sequence[str]) -> d.Tap:
     present = grads.present
     chosen = [name for name in names if name in present and grads.size(name)]
-    return chosen, d.Tapped(for_a_branch([present[name] for name in chosen]), grads.pending)
+    arrays = for_a_branch([present[name] for name in chosen])
+    return d.Tap(dict(zip(chosen, arrays, strict=True)), grads.pending)
 
 
 def _joined(parts: Sequence[Array], dtype: Any) -> Array:

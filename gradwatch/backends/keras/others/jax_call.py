@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import keras
 
 from gradwatch.backends.jax.step.details import Change
-from gradwatch.backends.jax.step.gradients import distinct, times
+from gradwatch.backends.jax.step.gradients import distinct
+from gradwatch.backends.jax.step.sources import times
 from gradwatch.backends.jax.step.layout import Layout
 from gradwatch.backends.jax.step.step import Applied, Gathering, Handover
 from gradwatch.backends.keras.aliases import Optimizer, Variable
