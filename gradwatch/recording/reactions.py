@@ -23,9 +23,8 @@ class Reactions:
 
     def __init__(self, options: Options) -> None:
         self._options = options
-        self.are_on = any(
-            x is not None for x in (options.on_finding, options.stop_on, options.log_to)
-        )
+        asked = options.on_finding, options.stop_on, options.log_to
+        self.are_on = any(option is not None for option in asked)
         # The trainer's own, which may hold a tracker's run.
         self.loggers: Sequence[object] = ()
         # Asks the loop to end. It is called on the training thread, after each step from then on.
@@ -64,10 +63,11 @@ class Reactions:
     def on_written(self, recorder: Recorder, chains: Sequence[Steps]) -> None:
         """On the drain's thread."""
         if self._checker and chains:
-            folder = recorder.folder()
-            self._checker.follow(folder, recorder.first_step)
-            for steps in chains if self._forwarder else ():
-                self._forwarder.add_steps(steps, "/".join(folder.relative_to(self._folder).parts))
+            self._checker.follow(recorder.folder(), recorder.first_step)
+        if self._forwarder:
+            subfolder = "/".join(recorder.folder().relative_to(self._folder).parts)
+            for steps in chains:
+                self._forwarder.add_steps(steps, subfolder)
 
     def decides_to_stop(self, steps: int) -> bool:
         """After that many more `steps`, on the training thread. It is true only once."""
@@ -103,8 +103,9 @@ class Reactions:
                 has_finished = True
         finally:
             self._checker.close()
-            for part in filter(None, (self._forwarder, self._caller)):
-                part.close(waiting=has_finished)
+            for part in (self._forwarder, self._caller):
+                if part:
+                    part.close(waiting=has_finished)
 
     def _on_finding(self, finding: Finding) -> None:
         """On the checker's thread. The stop comes first, since printing can block."""

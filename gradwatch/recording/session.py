@@ -158,9 +158,8 @@ class Session:
             raise
         finally:
             if not goes_on:
-                self.reactions.close(
-                    waiting=threading.get_ident() == self._thread and not is_leaving
-                )
+                is_ours = threading.get_ident() == self._thread
+                self.reactions.close(waiting=is_ours and not is_leaving)
                 self._give_warnings()
 
     def _close(self, raising: bool) -> None:
@@ -207,9 +206,9 @@ class Session:
             self._inspections.after_steps(self._steps, last=in_good_order)
 
     def _give_warnings(self) -> None:
-        for owner in (*self._recorders, self.reactions):
-            while owner.warnings:
-                warn(owner.warnings.popleft())
+        for messages in (*(r.warnings for r in self._recorders), self.reactions.warnings):
+            while messages:
+                warn(messages.popleft())
 
     def _take_error(self) -> NonFiniteGradientError | None:
         for recorder in self._recorders:

@@ -46,8 +46,10 @@ class Backlog:
 
     @property
     def since(self) -> float:
-        """The wall time of the oldest step."""
-        return float(self._rows["wall_time"].min(initial=time.time()))
+        """The wall time of the oldest step or finding."""
+        with self._lock:
+            told = self._findings[0].wall_time if self._findings else time.time()
+            return float(self._rows["wall_time"].min(initial=told))
 
     def add_steps(self, steps: Steps, name: str) -> None:
         """`name` is empty, unless several runs go to one tracker."""

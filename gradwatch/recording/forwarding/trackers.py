@@ -2,11 +2,13 @@
 
 import atexit
 import contextlib
+import math
 import re
 import sys
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.util import find_spec
@@ -19,8 +21,8 @@ LogTo = str | Callable[[dict[str, float], int], object]
 # Each tracker's package, and how a user starts a run in it.
 STARTS = {"wandb": "wandb.init()", "mlflow": "mlflow.start_run() on the thread that trains"}
 # How finely the steps of one sending are kept.
-_WINDOWS = 32
-_SECONDS_FOR_A_SENDING = 1.0
+_WINDOWS, _PEAKS_IN_A_WINDOW = 32, 3
+_SECONDS_FOR_A_SENDING = 2.0
 _AXIS = f"{PLUGIN}/step"
 _SECONDS_FOR_A_FIRST_ROW = 600
 _NO_ROW = (
@@ -74,15 +76,18 @@ class _Function:
 
     def __init__(self, function: Callable[[dict[str, float], int], object]) -> None:
         self._function = function
+        # How long the last two calls took. One slow call alone is no reason to send less.
+        self._seconds = deque([0.0], maxlen=2)
 
     def send(self, backlog: Backlog) -> None:
         backlog.thin(_WINDOWS)
-        deadline = time.monotonic() + _SECONDS_FOR_A_SENDING
         for _ in range(len(backlog)):
+            if (each := min(self._seconds)) * len(backlog) > _SECONDS_FOR_A_SENDING:
+                backlog.thin(math.ceil(_SECONDS_FOR_A_SENDING / each / _PEAKS_IN_A_WINDOW))
             if point := backlog.pop():
+                started = time.monotonic()
                 self._function(point.metrics, point.step)
-            if time.monotonic() > deadline:
-                backlog.thin(1)
+                self._seconds.append(time.monotonic() - started)
 
 
 class _MLflow:

@@ -82,6 +82,16 @@ def test_a_hung_tracker_holds_nothing_up_and_later_gets_the_largest(tmp_path, mo
     np.testing.assert_allclose(list(sent.values()), norms[list(sent)])
 
 
+def test_a_slow_function_is_sent_less_and_still_the_largest(tmp_path, monkeypatch):
+    monkeypatch.setattr(trackers, "_SECONDS_FOR_A_SENDING", 1e-9)  # by which any function is slow
+    monkeypatch.setattr(trackers._Function, "seconds_between_sendings", 1e3)
+    sent = []
+    with fake.watching(tmp_path, fake.Fake(), log_to=lambda m, step: sent.append(step)) as session:
+        for step in range(30):
+            session.step(9 if step == 20 else 1, 0)
+    assert sent == [0, 1, 20]
+
+
 @pytest.mark.parametrize(("fault", "words"), [("hangs", "did not wait"), ("fails", "not send")])
 def test_a_broken_tracker_warns_once_and_costs_no_step(tmp_path, monkeypatch, fault, words):
     let_go = threading.Event()
