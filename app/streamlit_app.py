@@ -87,7 +87,7 @@ def _library() -> Library:
     parser.add_argument("--tag", action="append", nargs="?", default=[])
     options, _ = parser.parse_known_args()
     folders, tags = (tuple(filter(None, given)) for given in (options.logdir, options.tag))
-    if not (wanted := url.text("logdir")):
+    if not (wanted := url.text("folder")):
         return shared_library(folders, tags)
     if wanted not in (*folders, *ADDED_FOLDERS):
         sidebar.refuse(OutsideError(wanted))
@@ -112,5 +112,5 @@ def _view(
 
 
 theme.apply()
-with show.fetching_plotly(), summaries.drawing():
+with summaries.drawing():
     _draw(_library())

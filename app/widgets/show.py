@@ -40,17 +40,6 @@ def heading(title: str, remark: str) -> None:
     st.html(markup.heading(title, remark))
 
 
-@contextlib.contextmanager
-def fetching_plotly() -> Iterator[None]:
-    """The browser fetches Plotly only when it meets a chart, so a new one gets a hidden chart."""
-    slot = st.empty()
-    if "has-plotly" not in st.session_state:
-        st.session_state["has-plotly"] = True
-        slot.plotly_chart(go.Figure(layout={"template": {}}), theme=None, key="hidden-chart")
-    yield
-    slot.empty()
-
-
 def chart(figure: go.Figure, key: str, on_box: Callable[[Box], None] | None = None) -> None:
     with st.container(key=f"chart-{key}", gap=None):
         st.html(markup.heading(*take_heading(figure)))

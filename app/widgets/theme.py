@@ -22,7 +22,6 @@ _STYLE = """
   border: 1px solid rgba(139, 145, 156, .4); margin: 0; }
 [class*="st-key-finding-"] [data-testid="stPageLink"] { margin: .5rem 0; }
 .st-key-extremes .gw-tiles { grid-template-columns: repeat(auto-fit, minmax(11rem, 1fr)); }
-.st-key-hidden-chart { display: none; }
 /* A live run redraws every few seconds, which must not make the page blink. */
 [data-stale="true"] { opacity: 1 !important; }
 /* Streamlit's own export lets a name that starts with = run as a formula. Ours is below it. */

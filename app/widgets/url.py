@@ -70,8 +70,8 @@ def span(name: str, within: range) -> range | None:
 
 
 def parameters(keep: Sequence[str], changes: Mapping[str, Value]) -> dict[str, list[str]]:
-    """The present values of `keep` and `logdir`, with `changes` made. None removes one."""
-    kept = {name: st.query_params.get_all(name) for name in ("logdir", *keep)}
+    """The present values of `keep` and `folder`, with `changes` made. None removes one."""
+    kept = {name: st.query_params.get_all(name) for name in ("folder", *keep)}
     if "run" in keep and (run := st.session_state.get("implied-run")):
         kept["run"] = [run]
     merged = kept | {name: _encode(value) for name, value in changes.items()}

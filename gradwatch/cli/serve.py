@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from gradwatch.cli.usage import Port, Tags, bad_input_exits, say
-from gradwatch.dashboard import server
+from gradwatch.dashboard import pages, server
 
 
 def serve(
@@ -33,8 +33,8 @@ def serve(
             from gradwatch.runs import find_runs
 
             # An empty folder is fine, as training may be about to start. A missing one is a typo.
-            for folder in folders or [server.sample_runs()]:
+            for folder in folders or [pages.sample_runs()]:
                 find_runs(folder, tags=tag)
-    if not server.is_loopback(host):
-        say(f"Anyone who can reach {host} can now read these runs: there is no password.")
-    server.serve(folders, tags, host, port, functools.partial(say, err=False), say)
+        if not server.is_loopback(host):
+            say(f"Anyone who can reach {host} can now read these runs: there is no password.")
+        server.serve(folders, tags, host, port, functools.partial(say, err=False), say)

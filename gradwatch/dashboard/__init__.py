@@ -1,8 +1,9 @@
 """What runs behind the pages in `app/`. Read `server` first.
 
-`server` starts Streamlit, `library` lists and opens the runs that it may read, and `prefetch` fills
-the caches while the browser is busy. `summaries` keeps a row for each run, for the Runs page.
-`child` runs all that in a process of its own, which `notebook` shows in a cell.
+`server` listens, `front` answers the browser while Python still loads, and `pages` sets Streamlit
+up. `library` lists and opens the runs that it may read, `prefetch` fills the caches while the
+browser is busy, and `summaries` keeps a row for each run. `child` runs all that in a process of its
+own, which `notebook` shows in a cell.
 """
 
 import threading

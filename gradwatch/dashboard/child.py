@@ -44,7 +44,7 @@ class Child:
             raise OSError(f"The dashboard does not answer. {said}".strip())
 
     def add(self, folder: str) -> None:
-        """Let it show one more folder, to those whose URL has that as its `logdir`."""
+        """Let it show one more folder, to those whose URL has that as its `folder`."""
         if self._process.stdin:
             self._process.stdin.write(f"{json.dumps(folder)}\n".encode())
 

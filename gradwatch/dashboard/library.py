@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradwatch.dashboard.server import sample_runs
+from gradwatch.dashboard.pages import sample_runs
 from gradwatch.runs import Run, find_runs, open_run
 from gradwatch.runs.storage.places import locate, unknown_home
 

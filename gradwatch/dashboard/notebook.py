@@ -62,7 +62,7 @@ def show(
     folder = locate(logdir).address
     with _lock:
         address = _serving(folder, port)
-    view = urlencode({"logdir": folder, "tag": tags}, doseq=True, safe="/")
+    view = urlencode({"folder": folder, "tag": tags}, doseq=True, safe="/")
     dashboard = Dashboard(f"{address}/?{view}", height)
     if hasattr(_shell(), "kernel"):
         dashboard._ipython_display_()

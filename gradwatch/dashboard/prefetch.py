@@ -5,7 +5,6 @@ What goes wrong here goes wrong again on the page, which says so.
 
 import contextlib
 import functools
-import inspect
 import threading
 
 from gradwatch.charts.history import History
@@ -20,8 +19,6 @@ _DRAWING_SECONDS = 1
 
 
 def prepare_first_page(library: Library) -> None:
-    # Streamlit's first element calls this, and its first call looks up the file of every module.
-    inspect.stack()
     with contextlib.suppress(OSError, ValueError):
         for name in library.listing().names[:1]:
             History(library.open(name)).global_norm().to_json()

@@ -16,6 +16,7 @@ from gradwatch.runs.storage.places import locate
 _PATIENCE_SECONDS = 10
 # Runs that keep growing are read again only so often.
 _REST_PER_SECOND_OF_WORK = 4
+_FEW_RUNS = 20
 # The threads that are drawing a page.
 _DRAWING: set[int] = set()
 
@@ -54,14 +55,14 @@ class Summaries:
         return self._version
 
     def by_name(self, wait: float) -> tuple[int, dict[str, Summary]]:
-        """The version and the summaries, after at most `wait` seconds.
+        """The version and the summaries, after at most `wait` seconds if few are to come.
 
         A run that has not had its turn has an empty one.
         """
         self.version()
         own = _DRAWING & {threading.get_ident()}
         _DRAWING.difference_update(own)
-        if self._worker:
+        if self._worker and len(self._library.listing().paths) - len(self._known) <= _FEW_RUNS:
             self._worker.join(wait)
         _DRAWING.update(own)
         version, paths = self._version, self._library.listing().paths

@@ -157,7 +157,6 @@ def test_a_stage_has_the_same_number_on_every_page_as_in_the_rules_table(visitor
 def test_the_sidebar_stays_as_it_is_when_the_page_changes(visitor, folder):
     write_run(folder, steady())
     visitor.open(run=folder.name)
-    expect(visitor.page.locator(".st-key-hidden-chart")).to_have_count(0)
     visitor.sidebar.get_by_text("Follow training").click()
     following = visitor.sidebar.get_by_label("Follow training")
     expect(following).not_to_be_checked()

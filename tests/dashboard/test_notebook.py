@@ -87,7 +87,7 @@ def test_cells_share_a_server_that_lives_as_long_as_the_kernel(cells, tmp_path):
         old.get_by_role("link", name="Non-finite").click()
         expect(old.get_by_test_id("stMain")).to_contain_text("No gradient held NaN")
         expect(old.locator(".gw-title")).to_have_text("earlier")
-        page.goto(f"http://{LOOPBACK}:{port}/?logdir={tmp_path}")
+        page.goto(f"http://{LOOPBACK}:{port}/?folder={tmp_path}")
         expect(page.get_by_test_id("stMain")).to_contain_text("not among them")
 
     os.kill(server, signal.SIGKILL)

@@ -1,4 +1,6 @@
+import asyncio
 import http.client
+import importlib.util
 import re
 import signal
 import socket
@@ -7,6 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import fsspec
@@ -17,6 +20,7 @@ import gradwatch as gw
 from gradwatch.cli import app
 from gradwatch.dashboard import prefetch, server
 from gradwatch.dashboard.child import running_dashboard
+from gradwatch.dashboard.front import Front
 from gradwatch.dashboard.library import Library, OutsideError
 from tests.app.browser import browser_for_tests
 from tests.app.visitor import Visitor, started
@@ -61,6 +65,28 @@ def test_a_visit_while_the_server_is_still_importing_gets_its_page(tmp_path):
         visitor = Visitor(browser.new_page(), at)
         visitor.open(run="nan-spread")
         visitor.reads("gate/gain")
+
+
+def test_the_page_and_its_scripts_are_served_before_streamlit_has_loaded():
+    front, replies = Front(), []
+
+    async def keep(message):
+        replies.append(message.get("body"))
+
+    async def get(path):
+        request = front({"method": "GET", "path": path}, None, keep)
+        await asyncio.wait_for(request, 0.1)
+        return replies[-1]
+
+    page = asyncio.run(get("/variables")).decode()
+    plotly = re.search(r'"\.(/static/js/Plotly.*?)"', page)[1]
+    folder = Path(importlib.util.find_spec("streamlit").origin).with_name("static")
+    assert asyncio.run(get(plotly)) == (folder / plotly[1:]).read_bytes()
+    # All else is for Streamlit to answer, and one who gives up waiting harms no other.
+    with pytest.raises(TimeoutError):
+        asyncio.run(get("/static/js/../../../config.py"))
+    front.streamlit.set_result(lambda scope, receive, send: send({"body": scope["path"]}))
+    assert asyncio.run(get("/_stcore/health")) == "/_stcore/health"
 
 
 def stall_a_download(port, browser):
