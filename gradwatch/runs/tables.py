@@ -13,7 +13,7 @@ from gradwatch.events.records.summaries import SCALAR
 from gradwatch.events.stats import DETAIL_STATS, NORM_STATS
 from gradwatch.runs.filling import GrowingColumn, memory_in_all
 from gradwatch.runs.outline import Variable
-from gradwatch.runs.recorded.blocks import narrowed
+from gradwatch.runs.recorded.blocks import BlockStretch, narrowed
 from gradwatch.runs.source import BUCKET, ESTIMATED, Columns, Source, Stretch, nan_if_absent
 from gradwatch.runs.storage.series import Series
 
@@ -93,12 +93,17 @@ def _add_stats(
     finite = np.isfinite(grids["norm"]) & np.isfinite(grids["rms"])
     finite[detail_rows] &= (grids["norm"][detail_rows] != ABSENT) | np.isfinite(grids["max_abs"])
 
+    estimated = grids[ESTIMATED] == 1 if stretch.may_estimate else np.False_
+    known = stretch.manifest.variables if isinstance(stretch, BlockStretch) else ()
+    if sampled := [variable.name for variable in known if variable.estimated_update]:
+        estimated = detail & np.isin(columns.names, sampled)
+
     count = int(np.count_nonzero(present))
     by_cell: dict[str, Records | np.generic] = {
         "step": stretch.steps[rows, None],
         "variable": np.arange(len(columns.names), dtype=table["variable"].values.dtype),
         "finite": finite,
-        "estimated": grids[ESTIMATED] == 1 if stretch.may_estimate else np.False_,
+        "estimated": estimated,
         "detail": detail,
         "attempt": np.int64(stretch.attempt),
         "superseded": stretch.superseded[rows, None],

@@ -11,7 +11,7 @@ from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Gradient, Nested, Optimizer
 from gradwatch.backends.tensorflow.buffers.ring import Ring
 from gradwatch.backends.tensorflow.hook import Hook
-from gradwatch.backends.tensorflow.inspection.inspector import Inspector
+from gradwatch.backends.tensorflow.inspection.inspector import Inspector, Program
 from gradwatch.backends.tensorflow.inspection.wrapping import under_fit
 from gradwatch.backends.tensorflow.memory import Memory
 from gradwatch.backends.tensorflow.patches import unconverted
@@ -34,7 +34,7 @@ class BatchNotes:
         self._memory = Memory(None)
         self.ring = Ring(self._memory, _COLUMNS * len(optimizers), max(_LEAST_CAPACITY, least_room))
 
-    def wrap(self, train_step: Callable[[Nested], Logs]) -> Callable[[Nested], Logs]:
+    def wrap(self, train_step: Callable[[Nested], Logs], *, xla: bool) -> Callable[[Nested], Logs]:
         begin, end = unconverted(self.listener.begin), unconverted(self._end)
         # A `train_step` that is itself a `tf.function` would keep its trace, and so the chain of
         # one `fit` for all others. A new one takes its place.
@@ -52,8 +52,8 @@ class BatchNotes:
         )
         if self.inspector is None:
             return noted
-        self.inspector.step, self.inspector.autograph = body, internals.uses_autograph(train_step)
-        return under_fit(self.inspector, noted)
+        program = Program(body, xla, internals.uses_autograph(train_step))
+        return under_fit(self.inspector, program, noted)
 
     def _end(self, logs: Logs) -> None:
         losses = self.listener.end(logs, self._optimizers)

@@ -128,11 +128,10 @@ class Fitting:
         kept: _Compiled | None = vars(plain).get(_CACHE)
         reusable = kept if kept and kept.key == key else None
         inspector = Inspector(model, optimizers, in_fit=True) if inspects else None
-        if inspector:
-            inspector.xla = bool(model.jit_compile) and not model.run_eagerly
+        xla = bool(model.jit_compile) and not model.run_eagerly
         notes = reusable.notes if reusable else BatchNotes(self._optimizers, least_room, inspector)
         notes.listener.listen(patches, model, self._optimizers)
-        patches.set(model, "train_step", notes.wrap(model.train_step))
+        patches.set(model, "train_step", notes.wrap(model.train_step, xla=xla))
         if reusable:
             return reusable
         for name in ("train_function", "train_tf_function"):
@@ -141,7 +140,7 @@ class Fitting:
         with Patches() as meanwhile:
             if inspector:  # it compiles the step with XLA itself
                 meanwhile.set(model, internals.JIT_COMPILE, False)
-            if inspector and inspector.xla and self._batches_per_call == 1:
+            if inspector and xla and self._batches_per_call == 1:
                 # A graph around XLA would run it on another thread, for a millisecond more.
                 meanwhile.set(model, internals.RUN_EAGERLY, True)
             model.make_train_function()

@@ -134,14 +134,20 @@ class TensorFlowBackend:
 
     def _manifest(self, layout: Layout) -> Manifest:
         """It is made anew only when training has revealed more."""
-        columns, dropped, sparse = known = layout.columns, layout.seen_dropped, layout.sparse
+        known = layout.columns, layout.seen_dropped, layout.sparse, layout.sampled
         if layout not in self._manifests or self._manifests[layout][0] != known:
+            columns, dropped, sparse, sampled = known
             weights = {name: backing(self.hook.names.variables[name]) for name in columns}
             variables = [
                 VariableInfo(
-                    name, tuple(w.shape.as_list()), w.dtype.base_dtype.name, name in sparse
+                    n,
+                    tuple(w.shape.as_list()),
+                    w.dtype.base_dtype.name,
+                    n in sparse,
+                    estimated_update=n in sampled,
+                    estimated_weight=n in sampled,
                 )
-                for name, w in weights.items()
+                for n, w in weights.items()
             ]
             versions = {"tensorflow": tf.__version__, "keras": keras.__version__}
             every = self._settings.detail_every

@@ -78,6 +78,14 @@ def barrier(tensors: Nested) -> Nested:
     return tf.nest.pack_sequence_as(tensors, xla.optimization_barrier(*tf.nest.flatten(tensors)))
 
 
+def reduce_together(
+    tensors: Sequence[tf.Tensor], axes: list[int], reducer: object
+) -> list[tf.Tensor]:
+    """One reduction of several tensors under XLA, from zeros. `reducer` is a concrete function."""
+    zeros = [tf.zeros([], tensor.dtype) for tensor in tensors]
+    return list(xla.variadic_reduce(list(tensors), zeros, axes, reducer))
+
+
 def keep_branch_whole(result: tf.Tensor) -> None:
     """Run the cond that gave `result` as one op, and not as switches among all of its ops.
 

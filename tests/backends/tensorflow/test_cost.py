@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import gradwatch as gw
 from gradwatch.backends.tensorflow.gradients.tensors import branch
-from gradwatch.backends.tensorflow.stats import weights
+from gradwatch.backends.tensorflow.stats import sizes
 from gradwatch.recording import drain
 from tests.backends import models as m
 from tests.backends.tensorflow.counting import counted_copies, op_types, ops_in
@@ -25,8 +25,8 @@ def no_timed_drains(monkeypatch):
 def test_a_loop_copies_nothing_to_the_host_between_drains(tmp_path):
     model, (batch,) = m.mlp(), m.batches(1)
     optimizer = gw.apply_grad_processors(keras.optimizers.Adam(), chain(), model=model)
-    step = m.make_step(model, optimizer)
-    with counted_copies() as copies, gw.watch(tmp_path, optimizer) as watcher:
+    with counted_copies() as copies, gw.watch(tmp_path, optimizer, probe_every=None) as watcher:
+        step = watcher.wrap(m.make_step(model, optimizer))
         watcher.step(loss=step(*batch))
         after_first = copies["gradwatch"]
         for _ in range(100):
@@ -36,13 +36,15 @@ def test_a_loop_copies_nothing_to_the_host_between_drains(tmp_path):
     assert len(gw.open_run(tmp_path).steps()) == 101
 
 
-def test_fit_copies_nothing_to_the_host_between_drains(tmp_path):
+@pytest.mark.parametrize("xla", [False, True])
+def test_fit_copies_nothing_to_the_host_between_drains(tmp_path, xla):
     seen = []
     with counted_copies() as copies:
         note = keras.callbacks.LambdaCallback(
             on_train_batch_end=lambda batch, logs: seen.append(copies["gradwatch"])
         )
-        m.fit(m.compiled(), gw.GradWatch(tmp_path, processors=chain()), note, rows=800)
+        model, processors = m.single(jit_compile=xla), [gw.CheckGradient(), gw.SummaryGradient()]
+        m.fit(model, gw.GradWatch(tmp_path, processors=processors), note, rows=800)
     assert seen == [seen[0]] * 100
     assert copies["gradwatch"] > seen[0]
 
@@ -75,7 +77,7 @@ def test_xla_keeps_a_costly_way_in_its_branch():
 @pytest.mark.parametrize("modest", [True, False])
 def test_the_graph_grows_in_step_with_the_variables(tmp_path, monkeypatch, modest):
     if not modest:
-        monkeypatch.setattr(weights, "_MODEST_ELEMENTS", 0)
+        monkeypatch.setattr(sizes, "_MODEST", 0)
 
     def edges(count):
         graph = traced(tmp_path / str(count), count, [], width=4).graph

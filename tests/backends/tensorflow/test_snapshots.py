@@ -1,7 +1,5 @@
 """Models with enough weights that the ones from before an update are kept only on detail steps."""
 
-import re
-
 import keras
 import numpy as np
 import pytest
@@ -9,42 +7,51 @@ import tensorflow as tf
 from keras import layers
 
 import gradwatch as gw
-from gradwatch.backends.tensorflow.stats import weights
+from gradwatch.backends.tensorflow.inspection import latch
+from gradwatch.backends.tensorflow.stats import sizes, totals
 from tests.backends import models as m
 
 
-def wide(*middle):
-    """One kernel's size is even and the other's odd, since counting folds a long row if it can."""
-    keras.utils.set_random_seed(0)
-    widths = {"a": 260, "b": 257, "c": 257}
-    stack = [layers.Dense(width, "relu", name=name) for name, width in widths.items()]
-    return keras.Sequential([keras.Input((6,)), *stack, *middle, layers.Dense(1, name="out")])
-
-
 def slim(*middle):
-    """As many weights in fewer shapes, since each shape takes XLA a second to compile."""
+    """Few shapes, since each adds to the time that XLA takes to compile."""
     keras.utils.set_random_seed(0)
-    stack = [layers.Dense(260, "relu", use_bias=False, name=name) for name in "abc"]
-    return keras.Sequential([keras.Input((260,)), *stack, *middle, layers.Dense(1, name="out")])
+    stack = [layers.Dense(256, "relu", use_bias=False, name=name) for name in "abc"]
+    return keras.Sequential([keras.Input((256,)), *stack, *middle, layers.Dense(1, name="out")])
 
 
-@pytest.mark.parametrize("modest", [True, False])
-@pytest.mark.parametrize("xla", [False, True])
-def test_details_agree_with_numpy_on_due_steps_and_on_a_failure(tmp_path, monkeypatch, xla, modest):
-    if not modest:
-        monkeypatch.setattr(weights, "_MODEST_ELEMENTS", 0)
-    model, spy = wide(m.Saboteur([7])), m.SpySGD(0.05)
+@pytest.fixture
+def sampled(monkeypatch):
+    """The three kernels of `slim` then count as large weights."""
+    monkeypatch.setattr(sizes, "_MOST_KEPT_WHOLE", 100_000)
+
+
+@pytest.mark.parametrize(
+    ("xla", "way"),
+    [(False, "whole"), (True, "whole"), (False, "sampled"), (True, "sampled"), (True, "large")],
+)
+def test_details_agree_with_numpy_on_due_steps_and_on_a_failure(
+    tmp_path, monkeypatch, request, xla, way
+):
+    if way != "whole":
+        request.getfixturevalue("sampled")
+    if way == "large":
+        monkeypatch.setattr(sizes, "_MODEST", 0)
+        monkeypatch.setattr(totals, "_LONG_ROW", 0)
+    model, spy = slim(m.Saboteur([7])), m.SpySGD(0.05)
     model.compile(spy, "mse", jit_compile=xla)
     m.fit(model, gw.GradWatch(tmp_path, detail_every=5, verbose=False), rows=64)
 
     run = gw.open_run(tmp_path)
-    for name in ("a/bias", "b/kernel", "c/kernel"):
+    assert not run.stats().query("not detail").estimated.any()
+    for name in ("a/kernel", "c/kernel", "out/kernel"):
         layer, _, leaf = name.partition("/")
         variable = getattr(model.get_layer(layer), leaf)
         gradients, before = spy.saw(variable)
         after = [*before[1:8], variable.numpy()]
         stats = run.stats(name).query("detail")
         assert stats.step.tolist() == [0, 5, 7]
+        estimated = way != "whole" and name != "out/kernel"
+        assert stats.estimated.tolist() == [estimated] * 3
         for row in stats.itertuples():
             g, w = gradients[row.step], before[row.step]
             expected = {
@@ -52,17 +59,20 @@ def test_details_agree_with_numpy_on_due_steps_and_on_a_failure(tmp_path, monkey
                 "mean_abs": np.abs(g).mean(),
                 "max_abs": np.abs(g).max(),
                 "zero_fraction": np.mean(g == 0),
+            }
+            of_weight = {
                 "weight_norm": m.norm(w),
                 "weight_mean_abs": np.abs(w).mean(),
                 "update_norm": m.norm(after[row.step] - w),
             }
-            actual = {column: getattr(row, column) for column in expected}
-            assert actual == pytest.approx(expected, rel=1e-5, abs=0)
+            for values, error in ((expected, 1e-5), (of_weight, 0.05 if estimated else 1e-5)):
+                actual = {column: getattr(row, column) for column in values}
+                assert actual == pytest.approx(values, rel=error, abs=0)
 
 
 @pytest.mark.parametrize("mode", ["function", "xla"])
-@pytest.mark.parametrize("size", [96_000, 96_001])
-def test_failures_are_counted_in_a_long_gradient(tmp_path, mode, size):
+def test_failures_are_counted_in_a_long_gradient(tmp_path, mode):
+    size = 1_100_001
     gradient = np.ones(size, "float32")
     gradient[[0, 40_000, -1]], gradient[5:12], gradient[100:1100] = np.nan, -np.inf, 0
     variable, optimizer = tf.Variable(np.ones_like(gradient)), keras.optimizers.SGD()
@@ -73,6 +83,7 @@ def test_failures_are_counted_in_a_long_gradient(tmp_path, mode, size):
     assert (row.nan_count, row.inf_count) == (3, 7)
     assert row.zero_fraction == pytest.approx(1000 / size, rel=1e-6)
     assert row.weight_norm == pytest.approx(size**0.5)
+    assert row.estimated
 
 
 OPTIMIZERS = {
@@ -85,7 +96,7 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("xla", [False, True])
 @pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
-def test_training_is_as_without_gradwatch(tmp_path, make, xla):
+def test_training_is_as_without_gradwatch(tmp_path, make, xla, sampled):
     def train(*callbacks):
         model = slim()
         model.compile(make(), "mse", jit_compile=xla, steps_per_execution=2)
@@ -107,25 +118,33 @@ def test_a_skipped_step_moves_nothing_under_xla(tmp_path):
     assert first.update_norm > 0
 
 
-@pytest.fixture(scope="module")
-def program(tmp_path_factory):
-    """A recorded step, as XLA has optimized it."""
-    model, (batch,), optimizer = wide(), m.batches(1), keras.optimizers.Adam()
+def program(folder, model, **options):
+    """The lines of a usual recorded step, as XLA has optimized it."""
+    (batch,), optimizer = m.batches(1, model.input_shape[1:]), keras.optimizers.SGD()
     step = m.make_step(model, optimizer, "xla")
-    with gw.watch(tmp_path_factory.mktemp("run"), optimizer):
-        step(*batch)
-        return step.experimental_get_compiler_ir(*batch)("optimized_hlo")
+    with gw.watch(folder, optimizer, model=model, probe_every=None, **options) as watcher:
+        watcher.wrap(step)(*batch)
+        text = step.experimental_get_compiler_ir(*batch)("optimized_hlo")
+    return text[text.index("ENTRY") :].splitlines()
 
 
-def test_xla_stores_no_mask_of_a_large_gradient(program):
-    masks = re.findall(r"compare_convert_fusion\S* = \w+\[([\d,]+)\]", program)
-    sizes = {np.prod([int(size) for size in shape.split(",")]) for shape in masks}
-    assert 257 * 257 in sizes  # which cannot be folded
-    assert 260 * 257 not in sizes
+def branches(lines):
+    return sum(" conditional(" in line or " while(" in line for line in lines)
 
 
-def test_xla_copies_no_weight_on_a_usual_step(program):
-    usual = program[program.index("ENTRY") :].splitlines()
-    of_kernels = [line for line in usual if "= f32[260,257]" in line or "= f32[257,257]" in line]
+def test_xla_copies_no_large_weight_and_has_one_branch(tmp_path, monkeypatch, sampled):
+    monkeypatch.setattr(latch, "MOST_KEPT_UNDER_XLA", 0)
+    usual = program(tmp_path, slim())
+    of_kernels = [line for line in usual if "= f32[256,256]" in line]
     assert of_kernels
     assert not [line for line in of_kernels if " copy(" in line]
+    assert branches(usual) == 1
+
+
+def test_xla_has_no_branch_for_a_small_model(tmp_path):
+    assert branches(program(tmp_path, m.single())) == 0
+
+
+def test_xla_has_no_branch_on_a_gpu(tmp_path, monkeypatch):
+    monkeypatch.setattr("gradwatch.backends.tensorflow.internals.has_gpu", lambda: True)
+    assert branches(program(tmp_path, slim(), replay=False)) == 0

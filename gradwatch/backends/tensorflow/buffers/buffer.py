@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -17,11 +17,7 @@ from gradwatch.backends.tensorflow.memory import Memory
 from gradwatch.backends.tensorflow.names import enclosing_graphs
 from gradwatch.backends.tensorflow.stats.details import gradient_details
 from gradwatch.backends.tensorflow.stats.summaries import summary_rows
-from gradwatch.backends.tensorflow.stats.weights import (
-    Snapshot,
-    Spares,
-    WeightProbe,
-)
+from gradwatch.backends.tensorflow.stats.weights import WeightProbe
 from gradwatch.backends.tensorflow.step.chain import ChainResult
 from gradwatch.chain import processors as p
 from gradwatch.events.manifest import Manifest
@@ -32,6 +28,17 @@ from gradwatch.recording.samples import GRADIENT_WIDTH, SUMMARY_WIDTH
 _FACTS = FACTS.names or ()
 _RING_BYTES = 8 << 20
 _CAPACITY_RANGE = (64, 4096)
+
+
+class Recording(NamedTuple):
+    """Of one call, around its update."""
+
+    # What the update must wait for.
+    awaited: Effects
+    # 1, once the weights are kept. XLA orders ops by their data, so this multiplies the gradients.
+    gate: tf.Tensor | None
+    # Takes the call's facts, after the update.
+    finish: Callable[[Mapping[str, object]], Effects]
 
 
 class Buffer:
@@ -51,7 +58,6 @@ class Buffer:
         self._steps = Ring(memory, step_width, capacity)
         self._details = Ring(memory, detail_width, min(capacity, details))
         self._pace = DetailPace(memory)
-        self._spares = Spares(memory)
         self._summaries: dict[int, tuple[list[str], Periodic, Ring]] = {}
         for index, stage in enumerate(layout.chain):
             hits = set(layout.plan[index].hits) if isinstance(stage, p.SummaryGradient) else set()
@@ -84,13 +90,14 @@ class Buffer:
     def before_update(
         self,
         chained: ChainResult,
+        raw_details: tf.Tensor | None,
         call: tf.Tensor,
         step: tf.Tensor,
         detail_every: tf.Tensor,
         keeper: Keeper | None,
         may_overflow: Condition,
-    ) -> tuple[Snapshot, Callable[[Mapping[str, object]], Effects]]:
-        """Returns what must precede the update, and the function that must follow it."""
+    ) -> Recording:
+        """`raw_details` are given if every step measures the details."""
         norms = tf.concat([grads.norms for grads in chained.positions], 0)
         failed = ~tf.reduce_all(tf.math.is_finite(norms))
         is_detail, paced = self._pace.decide(step // detail_every, chained.reached[-1], failed)
@@ -100,30 +107,32 @@ class Buffer:
             due = keeper.is_due(both(failed, negate(may_overflow)))
             is_detail |= due
             kept, gate = keeper.copy_if(due, is_detail)
-        probe = WeightProbe(chained.positions[0], self._spares)
-        stamp = call[None]
+        raw, stamp, every_step = chained.positions[0], call[None], raw_details is not None
         taps = [chained.positions[position].compact() for position in self.layout.tap_positions]
-
-        snapshot = probe.before(is_detail)
-        if gate is not None and snapshot.gate is not None:
-            gate *= snapshot.gate
-        gate = snapshot.gate if gate is None else gate
-        snapshot = replace(snapshot, awaited=snapshot.awaited + kept, gate=gate)
+        probe = WeightProbe(raw)
+        snapshot = probe.before(is_detail, every_step=every_step)
+        if snapshot.gate is not None:
+            gate = snapshot.gate if gate is None else gate * snapshot.gate
         summarised = self._summarise(chained, stamp, step)
 
         def measure() -> tf.Tensor:
             # An unchanged tap is measured once.
-            by_norms = {id(grads.norms): grads for grads in taps}
-            details = {key: gradient_details(grads) for key, grads in by_norms.items()}
+            details = {id(raw.norms): raw_details} if every_step else {}
+            for grads in taps:
+                if id(grads.norms) not in details:
+                    details[id(grads.norms)] = gradient_details(grads)
             parts = [probe.after(snapshot), *(details[id(grads.norms)] for grads in taps)]
             return tf.concat([stamp, *(tf.reshape(part, [-1]) for part in parts)], 0)
 
         def after_update(facts: Mapping[str, object]) -> Effects:
             start = tf.stack([_as_float64(facts[name]) for name in _FACTS])
-            pushed = self._details.push_if(is_detail, measure)
+            if every_step:
+                pushed = self._details.push(measure(), is_detail)
+            else:
+                pushed = self._details.push_if(is_detail, measure)
             return pushed + self._steps.push(tf.concat([start, norms], 0)) + summarised + paced
 
-        return snapshot, after_update
+        return Recording(snapshot.awaited + kept, gate, after_update)
 
     def _summarise(self, chained: ChainResult, stamp: tf.Tensor, step: tf.Tensor) -> Effects:
         def one(index: int, names: list[str], periodic: Periodic, ring: Ring) -> Effects:

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from gradwatch.backends.tensorflow import internals
 from gradwatch.events.block import HISTOGRAM_SAMPLE
 
 # Stacking copies, so tensors are stacked only up to what a cache holds.
@@ -37,9 +36,10 @@ class _Stack:
 
 
 class Bundles:
-    def __init__(self, tensors: Sequence[tf.Tensor], *, padded: bool = False) -> None:
+    def __init__(
+        self, tensors: Sequence[tf.Tensor | tf.TensorSpec], *, padded: bool = False
+    ) -> None:
         """If `padded`, small tensors of different shapes share a matrix, filled up with zeros."""
-        padded = padded and not internals.in_xla()  # which pads slowly, and launches cheaply
         # The stacks of each matrix, the widest first.
         self._matrices: list[list[_Stack]] = []
         for stack in sorted(_stacks(tensors), key=lambda s: (s.dtype.name, -(s.size or 0))):

@@ -5,6 +5,7 @@ import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -14,6 +15,7 @@ from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Model, Nested, Optimizer
 from gradwatch.backends.tensorflow.hook import Hook
 from gradwatch.backends.tensorflow.inspection import cuts, replay, tracing
+from gradwatch.backends.tensorflow.inspection.backlog import Backlog
 from gradwatch.backends.tensorflow.inspection.evaluation import UnsupportedError
 from gradwatch.backends.tensorflow.inspection.latch import MOST_KEPT_UNDER_XLA, Latch, LatestValues
 from gradwatch.backends.tensorflow.inspection.listening import Heard, layers_by_path, listening
@@ -44,15 +46,23 @@ class Batch:
         return tensors_in(self.arguments)
 
 
+class Program(NamedTuple):
+    """The step as plain Python, and how it is compiled."""
+
+    step: Callable[..., Nested]
+    xla: bool
+    autograph: bool
+
+
 class Inspector:
     """It lives as long as the step's traces do, which is often longer than one session."""
 
     def __init__(self, model: Model, optimizers: Sequence[Optimizer], *, in_fit: bool) -> None:
         self.latch = Latch()
         self.model, self._optimizers, self._in_fit = model, optimizers, in_fit
-        # The step as plain Python, and how it is compiled.
-        self.step: Callable[..., Nested] | None = None
-        self.xla = self.autograph = False
+        # That of the batch which is kept.
+        self._program: Program | None = None
+        self._backlog: Backlog[tuple[Program, Batch]] = Backlog(self.latch)
         self._probers: list[Prober | Heard] = []
         self._eager: Heard | None = None
         self._scales_loss: bool | None = None
@@ -80,6 +90,7 @@ class Inspector:
 
     def end(self) -> None:
         self.arm(False)
+        self._settle()
         self._initial, self._is_first, self._eager = [], False, None
         if self._latest is None:
             self._batch = None
@@ -101,26 +112,32 @@ class Inspector:
         else:
             self._eager = heard
 
-    def note_specs(self, arguments: Nested) -> None:
+    def note_specs(self, program: Program, arguments: Nested) -> None:
         """All that it takes to trace the step, even if this trace is about to fail."""
+        self._program = self._program or program
         self._specs = tf.nest.map_structure(
             lambda part: tf.type_spec_from_value(part) if _is_data(part) else part, arguments
         )
 
     def is_open(self) -> bool:
         """False while a failed step is kept. This waits for the step before."""
+        self._settle()
         return self._batch is None or self.latch.is_open()
 
-    def keep(self, arguments: Nested) -> None:
+    def keep(self, program: Program, arguments: Nested) -> None:
         """Before each step, from the host or from the graph around the step."""
         self._keeps += 1
         if self._keeps <= 2 or tf.inside_function():  # the first step may build the model
             self._small = self._small_state()
         state = [(variable, variable.read_value()) for variable in self._small]
-        if not tf.inside_function():
-            self._batch = lambda: Batch(arguments, state)
-            return
         values = [*tensors_in(arguments), *(value for _, value in state)]
+        if not tf.inside_function():
+            if self._batch is None:
+                self._program, self._batch = program, lambda: Batch(arguments, state)
+            self._backlog.add((program, Batch(arguments, state)), values)
+            if self._backlog.is_full:
+                self._settle()
+            return
         if self._latest is None or self._latest.dtypes != [value.dtype for value in values]:
             self._latest = LatestValues([value.dtype for value in values])
         self._latest.replace(values, self.latch)
@@ -132,7 +149,12 @@ class Inspector:
                 _with_tensors(arguments, found), list(zip(variables, found[count:], strict=True))
             )
 
-        self._batch = read
+        self._program, self._batch = program, read
+
+    def _settle(self) -> None:
+        """Of the batches in the backlog, keep the one that failed, or else the latest."""
+        if found := self._backlog.take():
+            self._program, self._batch = found[0], lambda: found[1]
 
     def arm(self, armed: bool) -> None:
         self.latch.arm(armed)
@@ -141,7 +163,8 @@ class Inspector:
     def probe(self, step: int) -> Probe | None:
         is_late = self._is_first and len(self._initial) < len(self._trainable())
         initial, self._initial, self._is_first = self._initial, [], False
-        if self._batch is None:
+        self._settle()
+        if self._batch is None or self._program is None:
             return None
         batch = self._batch()
         tensors = [tf.convert_to_tensor(tensor) for tensor in batch.tensors]
@@ -156,7 +179,8 @@ class Inspector:
         probe = replace(probe, second_moment=self._moment())
         if self._eager is not None:
             return Prober(self._eager, False).probe(probe, tensors, initial)
-        self._probers = [Prober(p, self.xla) if isinstance(p, Heard) else p for p in self._probers]
+        xla = self._program.xla
+        self._probers = [Prober(p, xla) if isinstance(p, Heard) else p for p in self._probers]
         fitting = (p for p in reversed(self._probers) if isinstance(p, Prober) and p.fits(tensors))
         prober = next(fitting, None)
         return prober.probe(probe, tensors, [*initial, *batch.state]) if prober else probe
@@ -166,7 +190,9 @@ class Inspector:
         return self._replayed
 
     def _replay(self) -> Replayed:
+        self._settle()
         assert self._batch is not None
+        assert self._program is not None
         batch = self._batch()
         tensors = [tf.convert_to_tensor(tensor) for tensor in batch.tensors]
         arrays = [np.asarray(tensor) for tensor in tensors]
@@ -186,14 +212,14 @@ class Inspector:
             self._targets(batch),
             [*self.latch.kept(), *batch.state],
             {id(backing(variable).handle): name for name, variable in known.items()},
-            self.xla,
+            self._program.xla,
         )
         if failed.size == 0:
             advice = "The data's length is probably rounded up, or one too large. Skip that batch."
             found = Replayed(Origin("inputs", cause="the batch is empty", advice=advice))
             return replace(found, batch=shown, arrays=saved)
         try:
-            self.note_specs(_with_tensors(batch.arguments, tensors))
+            self.note_specs(self._program, _with_tensors(batch.arguments, tensors))
             found = replay.replay(self._trace(), failed)
         except (UnsupportedError, tf.errors.ResourceExhaustedError) as error:
             reason = error if isinstance(error, UnsupportedError) else "it needs too much memory"
@@ -204,6 +230,7 @@ class Inspector:
         hooks = filter(None, map(Hook.find, self._optimizers))
         if self._specs is None or not any(hook.saw_no_gradient for hook in hooks):
             return []
+        self._settle()
         with listening(self.model, ()) as heard:
             trace = self._trace()
         loss = heard.losses[-1].value if heard.losses else None
@@ -212,10 +239,11 @@ class Inspector:
         ]
 
     def _trace(self) -> tracing.Trace:
-        assert self.step is not None
+        assert self._program is not None
+        step, _, autograph = self._program
         paths = {id(layer): path for path, layer in reversed([*layers_by_path(self.model)])}
         with keeping_random_states():
-            return tracing.trace(self.step, self._specs, paths, self.autograph)
+            return tracing.trace(step, self._specs, paths, autograph)
 
     def _targets(self, batch: Batch) -> list[bool] | None:
         """Under `fit`, whatever follows `x`."""

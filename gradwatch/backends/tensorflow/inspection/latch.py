@@ -6,10 +6,12 @@ One number is the latch. The weights are copied as it closes, and the batch stop
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Effects, Variable
+from gradwatch.backends.tensorflow.conditions import Condition, choose
 from gradwatch.backends.tensorflow.gradients.bundles import Bundles
 from gradwatch.backends.tensorflow.gradients.tensors import branch
 from gradwatch.backends.tensorflow.memory import Memory
@@ -18,8 +20,9 @@ from gradwatch.backends.tensorflow.names import first_copy
 # XLA needs the room for a copy to be there all the time. Without it, only a failure takes any.
 MOST_KEPT_UNDER_XLA = 1 << 25
 _MOST_KEPT = 1 << 29
-# Up to so many weights, it does not matter if XLA copies them once more.
+# Up to so many weights, a pass over their copy on every step costs less than a loop around it.
 _FEW = 1 << 16
+_INF = np.float64(math.inf)
 
 
 class Latch:
@@ -46,6 +49,12 @@ class Latch:
     def is_closed(self) -> tf.Tensor:
         return tf.constant(False) if self.state is None else self.state.read_value() > 0
 
+    def value(self) -> tf.Tensor | float:
+        """For the host, with no wait."""
+        if self.state is None:
+            return 0.0
+        return tf.raw_ops.ReadVariableOp(resource=self.state.handle, dtype=tf.float64)
+
     def is_open(self) -> bool:
         """For the host, which waits for the steps so far."""
         return self.state is None or not self.state.numpy() > 0
@@ -69,7 +78,7 @@ class Keeper:
         self._size = sum(weight.shape.num_elements() for weight in weights)
         fits = self._size <= (MOST_KEPT_UNDER_XLA if self._in_xla else _MOST_KEPT)
         self._weights = weights if fits else []
-        self._bundles = Bundles(self._weights)
+        self._bundles = Bundles(self._weights, padded=True)
         # Inf once the copy is made.
         self._done = memory.variable([], tf.float64)
         self._copies = [
@@ -83,12 +92,15 @@ class Keeper:
         return self._latch.read_value() + tf.cast(failed, tf.float64) > self._done.read_value()
 
     def copy_if(self, due: tf.Tensor, within: tf.Tensor) -> tuple[Effects, tf.Tensor | None]:
-        """What the update must wait for, and under XLA a gate, as in `weights.Snapshot`.
+        """What the update must wait for, and under XLA a gate, as in `buffer.Recording`.
 
         `within` holds whenever `due` does. The host waits for it anyway, and for `due` only then.
         """
         if not self._in_xla:
             return [branch(within, lambda: branch(due, self._copy, _idle), _idle)], None
+        if not self._weights or self._size <= _FEW:
+            self._copy(due)
+            return [], None
 
         def turn(left: tf.Tensor) -> list[tf.Tensor]:
             self._copy()
@@ -96,21 +108,23 @@ class Keeper:
 
         # A loop of one turn or none, since XLA writes in place there and not in a branch.
         (left,) = tf.while_loop(lambda left: left > 0, turn, [tf.cast(due, tf.int32)])
-        return [], tf.cast(left + 1, tf.float32) if self._weights and self._size > _FEW else None
+        return [], tf.cast(left + 1, tf.float32)
 
-    def _copy(self) -> tf.Tensor:
+    def _copy(self, due: Condition = True) -> tf.Tensor:
         matrices = self._bundles.stack([weight.read_value() for weight in self._weights])
-        for copy, matrix in zip(self._copies, matrices, strict=True):
-            copy.assign(matrix, read_value=False)
-        self._done.assign(math.inf, read_value=False)
-        self._latch.assign_add(1, read_value=False)
+        for copy, value in (*zip(self._copies, matrices, strict=True), (self._done, _INF)):
+            copy.assign(choose(due, value, copy), read_value=False)
+        self._latch.assign_add(tf.cast(due, tf.float64), read_value=False)
         return tf.constant(True)
 
     def kept(self) -> list[tuple[tf.Variable, tf.Tensor]]:
         if not self._done.numpy():
             return []
         rows = self._bundles.unstack([copy.read_value() for copy in self._copies])
-        return [(w, tf.reshape(row, w.shape)) for w, row in zip(self._weights, rows, strict=True)]
+        return [
+            (weight, tf.reshape(row[: weight.shape.num_elements()], weight.shape))
+            for weight, row in zip(self._weights, rows, strict=True)
+        ]
 
     def clear(self) -> None:
         self._done.assign(0)

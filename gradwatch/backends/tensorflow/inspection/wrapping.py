@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Nested
-from gradwatch.backends.tensorflow.inspection.inspector import Inspector, tensors_in
+from gradwatch.backends.tensorflow.inspection.inspector import Inspector, Program, tensors_in
 from gradwatch.backends.tensorflow.patches import unconverted
 
 INNER = "_gradwatch_wraps"
@@ -22,21 +22,23 @@ class Wrapped:
         self.inner: tf.types.experimental.PolymorphicFunction = getattr(step, INNER, step)
         self._python = getattr(self.inner, "python_function", self.inner)
         self._signature = inspect.signature(self._python)
+        self._program = Program(
+            self._python,
+            internals.is_compiled_by_xla(self.inner),
+            internals.uses_autograph(self.inner),
+        )
         self._shapes: set[object] = set()
 
     def run(self, inspector: Inspector, args: Nested, kwargs: Nested) -> Nested:
         bound, step = self._signature.bind(*args, **kwargs), self.inner
         arguments = bound.args, bound.kwargs
-        if inspector.is_open():
-            inspector.step, inspector.xla = self._python, internals.is_compiled_by_xla(step)
-            inspector.autograph = internals.uses_autograph(step)
-            inspector.keep(arguments)
+        inspector.keep(self._program, arguments)
         is_compiled = step is not self._python and not tf.config.functions_run_eagerly()
         shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(arguments))
         if is_compiled and shapes in self._shapes:
             return self._step(*args, **kwargs)
         self._shapes.add(shapes if is_compiled else None)
-        inspector.note_specs(arguments)
+        inspector.note_specs(self._program, arguments)
         with inspector.listening() as heard:
             result = self._step(*args, **kwargs)
         if not is_compiled:
@@ -48,30 +50,29 @@ class Wrapped:
         return result
 
 
-def under_fit(inspector: Inspector, step: Callable[[Nested], Nested]) -> Callable[[Nested], Nested]:
+def under_fit(
+    inspector: Inspector, program: Program, step: Callable[[Nested], Nested]
+) -> Callable[[Nested], Nested]:
     """`step`, for Keras to compile without XLA. Only outside XLA can any batch be kept."""
 
     @unconverted
     def heard_step(data: Nested) -> Nested:
-        inspector.note_specs(((data,), {}))
+        inspector.note_specs(program, ((data,), {}))
         with inspector.listening() as heard:
             logs = step(data)
         inspector.remember(heard, tensors_in(data) if tf.inside_function() else [])
         return logs
 
-    inner = tf.function(
-        heard_step, jit_compile=inspector.xla, autograph=False, reduce_retracing=True
-    )
+    inner = tf.function(heard_step, jit_compile=program.xla, autograph=False, reduce_retracing=True)
 
     @unconverted
     def inspected_step(data: Nested) -> Nested:
         in_graph = tf.inside_function()
-        is_compiled = in_graph or (inspector.xla and not tf.config.functions_run_eagerly())
+        is_compiled = in_graph or (program.xla and not tf.config.functions_run_eagerly())
         if in_graph or (is_compiled and not inner.experimental_get_tracing_count()):
             inner.get_concrete_function(data)  # which makes the latch and any variables
             inspector.keep_initial_weights()
-        if in_graph or inspector.is_open():
-            inspector.keep(((data,), {}))
+        inspector.keep(program, ((data,), {}))
         return inner(data) if is_compiled else heard_step(data)
 
     return inspected_step

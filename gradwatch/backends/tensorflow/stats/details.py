@@ -1,30 +1,28 @@
 """What a detail step adds to the norms: more stats of each gradient, and its histogram."""
 
-import itertools
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import tensorflow as tf
 
+from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.gradients import tensors
 from gradwatch.backends.tensorflow.gradients.bundles import Bundles, fill_in, join
 from gradwatch.backends.tensorflow.gradients.measured import Gradients
 from gradwatch.backends.tensorflow.names import backing
-from gradwatch.backends.tensorflow.stats.totals import totals
-from gradwatch.events.block import HISTOGRAM_BINS, HISTOGRAM_SAMPLE
-from gradwatch.events.stats import GRADIENT_STATS
+from gradwatch.backends.tensorflow.stats.sizes import is_large_table
+from gradwatch.backends.tensorflow.stats.totals import total, totals
+from gradwatch.events.block import ABSENT, HISTOGRAM_BINS, HISTOGRAM_SAMPLE
+from gradwatch.events.stats import GRADIENT_STATS, STATS
 from gradwatch.recording.samples import GRADIENT_WIDTH, spread
 
-# A sparse gradient up to this size is simply made dense on a detail step.
-_LARGE_TABLE = 1 << 16
+_NORM_AND_DETAILS = (replace(STATS["norm"], total="norm"), *GRADIENT_STATS)
 # Among a histogram's columns, which start with the top exponent.
 _ZERO_BIN = 1
 _FLOAT64_BIAS = 1023
 _FLOAT64_NON_FINITE = 2047
-
-
-def is_large_table(grads: Gradients, name: str) -> bool:
-    return isinstance(grads.by_name[name], tf.IndexedSlices) and grads.size(name) > _LARGE_TABLE
 
 
 def detail_elements(grads: Gradients, name: str) -> tf.Tensor:
@@ -37,34 +35,47 @@ def detail_elements(grads: Gradients, name: str) -> tf.Tensor:
 
 def gradient_details(grads: Gradients) -> tf.Tensor:
     """float64 [variables, GRADIENT_WIDTH]. Rows of variables with no gradient are zeros."""
+    return with_details(grads)[1]
+
+
+def with_details(grads: Gradients) -> tuple[Gradients, tf.Tensor]:
+    """`grads`, and their details. Under XLA the same pass gives the norms, which spares theirs."""
     nothing = tf.zeros([len(grads.variables), GRADIENT_WIDTH], tf.float64)
     names = [name for name in grads.present if grads.size(name)]
     if not names:
-        return nothing
-    grads = grads.unscaled()
-    elements = [detail_elements(grads, name) for name in names]
+        return grads, nothing
+    true, places = grads.unscaled(), grads.places(names)
+    elements = [detail_elements(true, name) for name in names]
     bundles = Bundles(elements, padded=True)
     matrices = [tensors.measurable(matrix) for matrix in bundles.stack(elements)]
+    if internals.in_xla():
+        norms, stats = tf.split(totals(dict.fromkeys(_NORM_AND_DETAILS, matrices)), [1, -1], 1)
+        others = [ABSENT if grads.by_name.get(n) is None else 0 for n in grads.variables]
+        norms = fill_in(bundles.collect([norms[:, 0]]), places, tf.constant(others, tf.float64))
+        grads = replace(grads, norms=norms)
+    else:
+        stats = _stats_in_few_passes(matrices)
+    rows = bundles.collect([tf.concat([stats, _histograms(list(map(sample, matrices)))], 1)])
+    if any(bundles.paddings()):
+        zero_bin = np.arange(GRADIENT_WIDTH) == len(GRADIENT_STATS) + _ZERO_BIN
+        rows -= np.outer(bundles.paddings(), zero_bin)
+    return grads, fill_in(rows, places, nothing)
 
+
+def _stats_in_few_passes(matrices: Sequence[tf.Tensor]) -> tf.Tensor:
     sums = [stat for stat in GRADIENT_STATS if stat.total == "sum"]
     rare = [stat for stat in GRADIENT_STATS if stat.total == "rare_count"]
-    found = {stat: totals(stat, matrices) for stat in GRADIENT_STATS if stat not in rare}
+    found = {stat: total(stat, matrices) for stat in GRADIENT_STATS if stat not in rare}
 
     def careful() -> list[tf.Tensor]:
         wide = [tf.cast(matrix, tf.float64) for matrix in matrices]
-        return [totals(stat, wide) for stat in sums] + [totals(stat, matrices) for stat in rare]
+        return [total(stat, wide) for stat in sums] + [total(stat, matrices) for stat in rare]
 
     # Finite sums prove that there is nothing rare to count, which spares most steps those passes.
     quick = [found[stat] for stat in sums]
     failed, zeros = ~tf.reduce_all(tf.math.is_finite(quick)), [tf.zeros_like(quick[0])] * len(rare)
     found |= zip(sums + rare, tensors.branch(failed, careful, lambda: quick + zeros), strict=True)
-    columns = bundles.collect([tf.stack([found[stat] for stat in GRADIENT_STATS], 1)])
-    by_width = itertools.groupby(map(sample, matrices), lambda rows: rows.shape.as_list()[1])
-    histograms = bundles.collect([_histogram(join(list(samples))) for _, samples in by_width])
-    if any(bundles.paddings()):
-        histograms -= np.outer(bundles.paddings(), np.arange(1 + HISTOGRAM_BINS) == _ZERO_BIN)
-    rows = tf.concat([columns, histograms], 1)
-    return fill_in(rows, grads.places(names), nothing)
+    return tf.stack([found[stat] for stat in GRADIENT_STATS], 1)
 
 
 def sample(matrix: tf.Tensor) -> tf.Tensor:
@@ -82,21 +93,27 @@ def sample(matrix: tf.Tensor) -> tf.Tensor:
     return tf.cast(matrix, tf.float64)
 
 
-def _histogram(samples: tf.Tensor) -> tf.Tensor:
-    """Each row's top exponent and counts, as `gradwatch.events.block.histogram_edges` has them."""
+def _histograms(samples: Sequence[tf.Tensor]) -> tf.Tensor:
+    """Each row's top exponent and counts, as `gradwatch.events.block.histogram_edges` has them.
+
+    All rows are counted end to end, so that their widths add no ops.
+    """
+    ends = np.cumsum([part.shape[0] for part in samples], dtype=np.int64)
+    rows = [
+        tf.broadcast_to(np.arange(end - part.shape[0], end)[:, None], part.shape)
+        for part, end in zip(samples, ends, strict=True)
+    ]
+    owners, count = join([tf.reshape(part, [-1]) for part in rows]), int(ends[-1])
+    elements = join([tf.reshape(part, [-1]) for part in samples])
     # The exponent's own bits are exact at a bin's edge, where a logarithm would round.
-    bits = tf.bitwise.right_shift(tf.bitcast(samples, tf.int64), 52)
+    bits = tf.bitwise.right_shift(tf.bitcast(elements, tf.int64), 52)
     exponents = tf.bitwise.bitwise_and(bits, _FLOAT64_NON_FINITE)
     finite = exponents < _FLOAT64_NON_FINITE
-    top = tf.reduce_max(tf.where(finite, exponents, 0), 1, keepdims=True)
-    bins = tf.maximum(exponents - top + (HISTOGRAM_BINS - 1), 1) * tf.sign(exponents)
-    top_exponent = tf.cast(top - (_FLOAT64_BIAS - 1), tf.float64)
-    return tf.concat([top_exponent, count_bins(bins, finite, HISTOGRAM_BINS)], 1)
-
-
-def count_bins(bins: tf.Tensor, counted: tf.Tensor, width: int) -> tf.Tensor:
-    """For each row, how many of its `counted` elements fall in each bin."""
-    rows = bins.shape.as_list()[0]
-    segments = tf.where(counted, bins + np.arange(rows, dtype=np.int64)[:, None] * width, -1)
-    counts = tf.math.unsorted_segment_sum(tf.ones_like(bins, tf.float64), segments, rows * width)
-    return tf.reshape(counts, [rows, width])
+    usable = tf.cast(tf.where(finite, exponents, 0), tf.float64)
+    top = tf.math.unsorted_segment_max(usable, owners, count)
+    below = tf.cast(usable - tf.gather(top, owners), tf.int64)
+    bins = tf.maximum(below + (HISTOGRAM_BINS - 1), 1) * tf.sign(exponents)
+    counts = tf.math.unsorted_segment_sum(
+        tf.cast(finite, tf.float64), bins + owners * HISTOGRAM_BINS, count * HISTOGRAM_BINS
+    )
+    return tf.concat([top[:, None] - (_FLOAT64_BIAS - 1), tf.reshape(counts, [count, -1])], 1)

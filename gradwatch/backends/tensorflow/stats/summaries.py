@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from gradwatch.backends.tensorflow.gradients import tensors
 from gradwatch.backends.tensorflow.gradients.bundles import Bundles, fill_in
 from gradwatch.backends.tensorflow.gradients.measured import Gradients
-from gradwatch.backends.tensorflow.stats.details import count_bins, detail_elements, sample
+from gradwatch.backends.tensorflow.stats.details import detail_elements, sample
 from gradwatch.recording.backend import SUMMARY_BUCKETS
 from gradwatch.recording.samples import SUMMARY_WIDTH
 
@@ -35,5 +36,13 @@ def _describe(matrix: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     position = tf.math.divide_no_nan(sample(matrix) - low, high - low)
     finite = tf.math.is_finite(position)
     buckets = tf.cast(tf.where(finite, position, 0) * SUMMARY_BUCKETS, tf.int64)
-    counts = count_bins(tf.minimum(buckets, SUMMARY_BUCKETS - 1), finite, SUMMARY_BUCKETS)
+    counts = _count_bins(tf.minimum(buckets, SUMMARY_BUCKETS - 1), finite, SUMMARY_BUCKETS)
     return tf.concat([low, high, total], 1), counts
+
+
+def _count_bins(bins: tf.Tensor, counted: tf.Tensor, width: int) -> tf.Tensor:
+    """For each row, how many of its `counted` elements fall in each bin."""
+    rows = bins.shape.as_list()[0]
+    segments = tf.where(counted, bins + np.arange(rows, dtype=np.int64)[:, None] * width, -1)
+    counts = tf.math.unsorted_segment_sum(tf.ones_like(bins, tf.float64), segments, rows * width)
+    return tf.reshape(counts, [rows, width])

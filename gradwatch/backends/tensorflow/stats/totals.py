@@ -1,7 +1,8 @@
 """Makes the total that each stat in `gradwatch.events.stats` asks for, of each row of matrices."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
@@ -11,13 +12,36 @@ from gradwatch.backends.tensorflow.gradients.norms import matrix_norms, row_norm
 from gradwatch.backends.tensorflow.gradients.tensors import MATH, measurable
 from gradwatch.events.stats import Stat
 
-_LONG_ROW = 1 << 16
-_FOLDS = 32
 _EXACT_IN_FLOAT32 = 1 << 24
+# A CPU adds up a row one element after the other. So a long row is first folded, in vectors.
+_LONG_ROW, _FOLDS, _LANES = 1 << 20, 8, 256
 
 
-def totals(stat: Stat, matrices: Sequence[tf.Tensor]) -> tf.Tensor:
-    """float64 [rows of all the matrices]. A sum may overflow the matrices' own type."""
+def totals(wanted: Mapping[Stat, Sequence[tf.Tensor]]) -> tf.Tensor:
+    """float64 [rows of all the matrices, stats]. Each stat's matrices have the same shapes.
+
+    Outside XLA, a sum may overflow the matrices' own type.
+    """
+    if not internals.in_xla():
+        return tf.stack([total(stat, matrices) for stat, matrices in wanted.items()], 1)
+    longest = max(m.shape.as_list()[1] or 0 for matrices in wanted.values() for m in matrices)
+    counter = tf.int32 if longest <= tf.int32.max else tf.int64
+    found = [
+        _in_one_pass(dict(zip(wanted, map(measurable, alike), strict=True)), counter)
+        for alike in zip(*wanted.values(), strict=True)
+    ]
+    # XLA compiles a kernel for each concatenation too.
+    parts = [tf.cast(part, tf.float64) for column in zip(*found, strict=True) for part in column]
+    columns = tf.split(join(parts), len(wanted))
+    for index, (stat, matrices) in enumerate(wanted.items()):
+        if stat.total == "norm":  # there is no wider type in which to square float64
+            is_wide = any(matrix.dtype == tf.float64 for matrix in matrices)
+            columns[index] = total(stat, matrices) if is_wide else tf.sqrt(columns[index])
+    return tf.stack(columns, 1)
+
+
+def total(stat: Stat, matrices: Sequence[tf.Tensor]) -> tf.Tensor:
+    """One column of `totals`, with passes of its own."""
     if stat.total == "norm":
         return matrix_norms(matrices)
     return join([tf.cast(_total(stat, measurable(matrix)), tf.float64) for matrix in matrices])
@@ -37,12 +61,38 @@ def _total(stat: Stat, matrix: tf.Tensor) -> tf.Tensor:
         # Magnitudes that two stats shared would be stored, and take as much memory as the matrix.
         ends = [tf.abs(along_rows(reduce, matrix)) for reduce in (tf.reduce_min, tf.reduce_max)]
         return tf.maximum(*ends)
-    rows, size = matrix.shape.as_list()
-    if internals.in_xla() and (size or 0) > _LONG_ROW:
-        # XLA stores a long mask before it sums it, but fuses a short sum of integers with the test.
-        folded = stat.each(MATH, tf.reshape(matrix, [rows, math.gcd(size, _FOLDS), -1]))
-        counts = internals.barrier(tf.reduce_sum(tf.cast(folded, tf.int32), 1))
-        return tf.reduce_sum(tf.cast(counts, tf.int64), 1)
-    # Outside XLA, a GPU leaves sums of int32 to the host.
+    size = matrix.shape.as_list()[1]
+    # A GPU leaves sums of int32 to the host.
     dtype = tf.float32 if size is not None and size <= _EXACT_IN_FLOAT32 else tf.int64
     return along_rows(tf.reduce_sum, tf.cast(stat.each(MATH, matrix), dtype))
+
+
+def _in_one_pass(matrices: Mapping[Stat, tf.Tensor], counter: tf.DType) -> list[tf.Tensor]:
+    """XLA compiles a kernel or more for each reduction, so all stats share one."""
+    terms = [_terms(stat, matrix, counter) for stat, matrix in matrices.items()]
+    maxima = tuple(stat.total == "largest" for stat in matrices)
+    reducer = _reducer(tuple(part.dtype for part in terms), maxima)
+    rows, size = terms[0].shape.as_list()
+    if (size or 0) >= _LONG_ROW and size % _FOLDS**2 == 0 and not internals.has_gpu():
+        shape = [rows, -1, _FOLDS, math.gcd(size // _FOLDS, _LANES)]
+        folded = internals.reduce_together([tf.reshape(t, shape) for t in terms], [2], reducer)
+        return internals.reduce_together(folded, [1, 2], reducer)
+    return internals.reduce_together(terms, [1], reducer)
+
+
+def _terms(stat: Stat, matrix: tf.Tensor, counter: tf.DType) -> tf.Tensor:
+    if stat.total == "norm":
+        return tf.square(tf.cast(matrix, tf.float64))
+    return tf.cast(stat.each(MATH, matrix), counter if "count" in stat.total else tf.float64)
+
+
+@functools.cache
+def _reducer(dtypes: tuple[tf.DType, ...], maxima: tuple[bool, ...]) -> object:
+    """It keeps the greater where `maxima` says so, and otherwise adds."""
+
+    def reduce(*values: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        pairs = zip(maxima, values, values[len(maxima) :], strict=False)
+        return tuple(tf.maximum(a, b) if is_maximum else a + b for is_maximum, a, b in pairs)
+
+    scalars = [tf.TensorSpec([], dtype) for dtype in dtypes * 2]
+    return tf.function(reduce, autograph=False).get_concrete_function(*scalars)

@@ -1,7 +1,7 @@
 """One call of the optimizer: reduce, measure, run the chain, guard, update, and record."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tensorflow as tf
 
@@ -23,7 +23,8 @@ from gradwatch.backends.tensorflow.gradients.measured import Gradients
 from gradwatch.backends.tensorflow.inspection.latch import Keeper
 from gradwatch.backends.tensorflow.layout import Layout
 from gradwatch.backends.tensorflow.optimizers.adapter import Call
-from gradwatch.backends.tensorflow.stats.weights import is_modest
+from gradwatch.backends.tensorflow.stats import sizes
+from gradwatch.backends.tensorflow.stats.details import with_details
 from gradwatch.backends.tensorflow.step.accumulation import Accumulator, drop_own_total
 from gradwatch.backends.tensorflow.step.chain import ChainResult, Runner
 from gradwatch.backends.tensorflow.step.guard import Guard, Verdict
@@ -90,7 +91,11 @@ class Step:
         call = self.state.calls.read_value()
         before, rate = self._iterations(), _as_float64(adapter.learning_rate())
         scale = _as_float64(adapter.loss_scale())
-        decision = self._decide(scale if adapter.takes_scaled_gradients else None, watched, judges)
+        raw, details = self._measure(scale if adapter.takes_scaled_gradients else None), None
+        if self.buffer and sizes.measures_every_step(raw, has_chain=bool(self.layout.chain)):
+            measured, details = with_details(raw.compact())
+            raw = replace(raw, norms=measured.norms)
+        decision = self._decide(raw, watched, judges)
         chained, verdict = decision.chained, decision.verdict
 
         first = [before, rate, scale, *chained.effects, *verdict.effects]
@@ -99,12 +104,12 @@ class Step:
         gate = None
         if self.buffer:
             routine = scale is not None and adapter.skips_overflow and scale > LEAST_SCALE
-            snapshot, record = self.buffer.before_update(
-                chained, call, call + offset, detail_every, self.keeper, routine
+            awaited, gate, record = self.buffer.before_update(
+                chained, details, call, call + offset, detail_every, self.keeper, routine
             )
-            first, gate = first + snapshot.awaited, snapshot.gate
+            first += awaited
         update = Update(self.layout, self.call, chained, decision.overflow, self.replicas, gate)
-        with after_all([] if self._may_overlap(chained.positions[0]) else first):
+        with after_all([] if self._may_overlap(raw) else first):
             ran, result, done = self._update(update, decision, watched)
 
         with tf.control_dependencies(done):
@@ -139,12 +144,12 @@ class Step:
         Only its writes then wait, so its results pile up. And TensorFlow optimizes its ops together
         with those of any stage, even of its own clip, which changes how they round.
         """
-        return internals.keeps_order() and not self.layout.chain and is_modest(raw)
+        is_free = internals.in_xla() or sizes.is_modest(raw)
+        return internals.keeps_order() and not self.layout.chain and is_free
 
     def _decide(
-        self, loss_scale: tf.Tensor | None, watched: Condition, judges: Mapping[int, SpikeJudge]
+        self, raw: Gradients, watched: Condition, judges: Mapping[int, SpikeJudge]
     ) -> _Decision:
-        raw = self._measure(loss_scale)
         held = self.guard.holding(watched) if self.guard else False
         overflow = (
             both(~raw.finite(), negate(held)) if self.layout.adapter.skips_overflow else False
@@ -196,6 +201,7 @@ class Step:
         )
         sparse = {name for name, g in grads.present.items() if isinstance(g, tf.IndexedSlices)}
         self.layout.sparse = self.layout.sparse | sparse
+        self.layout.sampled = self.layout.sampled.union(sizes.strides(grads))
         return grads
 
     def _iterations(self) -> tf.Tensor | int:

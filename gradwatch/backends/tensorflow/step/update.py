@@ -27,7 +27,7 @@ class Update:
     chained: ChainResult
     overflow: Condition
     replicas: Replicas | None
-    # As in `weights.Snapshot`.
+    # As in `buffer.Recording`.
     gate: tf.Tensor | None
 
     def prepare(self) -> Callable[[], Applied]:
