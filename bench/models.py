@@ -57,6 +57,10 @@ def _attention(tokens: Any) -> Any:
     return layers.GlobalAveragePooling1D()(layers.LayerNormalization()(x))
 
 
+def _resnet(x: Any) -> Any:
+    return keras.applications.ResNet50(include_top=False, weights=None, pooling="avg")(x)
+
+
 def _stack(*widths: int) -> Callable[[Any], Any]:
     def body(x: Any) -> Any:
         for width in widths:
@@ -89,3 +93,5 @@ CNN = Workload("CNN", 64, (32, 32, 3), _convolutions)
 TRANSFORMER = Workload("Transformer", 32, (64,), _attention, vocabulary=2000)
 MLP = Workload("MLP of 4M weights, batch 8", 8, (1024,), _stack(1024, 1024, 1024, 1024))
 TINY = Workload("Tiny model", 32, (64,), _stack(64, 32))
+LARGE = Workload("50M weights", 64, (2048,), _stack(*[2048] * 12), optimizer="SGD")
+RESNET = Workload("ResNet-50", 8, (64, 64, 3), _resnet)

@@ -1,9 +1,11 @@
 """What recording costs: `python -m bench.recording [PART ...]`."""
 
+import multiprocessing
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -13,56 +15,133 @@ import tensorflow as tf
 import gradwatch as gw
 from bench import models
 from bench.models import Workload
-from bench.table import Row, at_most, main, ratios, spread, take_turns
+from bench.table import (
+    AGAIN,
+    PLAIN,
+    Row,
+    Spent,
+    at_most,
+    main,
+    ratios,
+    slowdown,
+    spread,
+    take_turns,
+)
 from bench.variants import RIVALS, Trial, chain
 from tests.backends.tensorflow.counting import counted_copies, ops_in
 
-_SECONDS_A_TURN = 1.0
+_SECONDS_A_TURN = 0.4
 _DETAIL_EVERY, _PROBE_EVERY = 10, 500
+_WATCHED = "callback"
+
+Times = Mapping[str, Sequence[Spent]]
 
 
-def race(
-    workload: Workload, variants: Sequence[str], xla: bool, root: Path, rounds: int
-) -> dict[str, list[float]]:
+def race(workload: Workload, variants: Sequence[str], xla: bool, root: Path, rounds: int) -> Times:
     trials = {variant: Trial(workload, variant, xla, root) for variant in variants}
-    lengths = {}
-    for variant, trial in trials.items():
+    for trial in trials.values():
         trial.first_step()
-        periods = round(_SECONDS_A_TURN / trial.seconds_a_step(5) / _DETAIL_EVERY)
-        lengths[variant] = max(1, periods) * _DETAIL_EVERY
-    return take_turns(variants, lambda name: trials[name].seconds_a_step(lengths[name]), rounds)
+    periods = round(_SECONDS_A_TURN / trials[variants[0]].time_a_step(3).wall / _DETAIL_EVERY)
+    length = max(1, periods) * _DETAIL_EVERY
+    return take_turns(variants, lambda name: trials[name].time_a_step(length), rounds)
+
+
+def _name(workload: Workload, xla: bool) -> str:
+    return f"{workload.name}{', XLA' * xla}"
+
+
+def _step_time(workload: Workload, limit: float, xla: bool, root: Path, rounds: int) -> Row:
+    times = race(workload, [PLAIN, _WATCHED, AGAIN], xla, root, rounds)
+    plain = statistics.median(spent.wall for spent in times[PLAIN]) * 1e3
+    return slowdown(f"{_name(workload, xla)} ({plain:.3g} ms a step)", times, _WATCHED, limit)
 
 
 def steps(root: Path, rounds: int) -> Iterator[Row]:
-    targets = [
-        (models.CNN, 1.03),
-        (models.TRANSFORMER, 1.03),
-        (models.MLP, 1.15),
-        (models.TINY, 1.15),
-    ]
-    for workload, target in targets:
-        with_chain = workload in (models.CNN, models.TRANSFORMER)
-        variants = ["plain", "callback", "own clip", "chain"][: 4 if with_chain else 2]
+    for workload in (models.CNN, models.TRANSFORMER):
+        yield from (_step_time(workload, 1.02, xla, root, rounds) for xla in (False, True))
+
+
+def short_steps(root: Path, rounds: int) -> Iterator[Row]:
+    for workload, limit in ((models.MLP, 1.10), (models.TINY, 1.15)):
+        yield from (_step_time(workload, limit, xla, root, rounds) for xla in (False, True))
+
+
+def large(root: Path, rounds: int) -> Iterator[Row]:
+    yield from (_step_time(models.LARGE, 1.10, xla, root, rounds) for xla in (False, True))
+
+
+def large_start(root: Path, rounds: int) -> Iterator[Row]:
+    for xla in (False, True):
+        times, peaks = _starts("LARGE", xla, _DETAIL_EVERY + 1, root, rounds)
+        name = _name(models.LARGE, xla)
+        what = f"{name}: peak memory ({statistics.median(peaks[PLAIN]):.0f} MB)"
+        yield at_most(what, ratios(peaks[_WATCHED], peaks[PLAIN]), 1.05, "x")
+        yield _first_step(name, times, 2)
+
+
+def first_steps(root: Path, rounds: int) -> Iterator[Row]:
+    for key in ("TINY", "RESNET"):
+        times, _ = _starts(key, True, 0, root, rounds)
+        row = _first_step(_name(getattr(models, key), True), times, 1.5)
+        pairs = zip(times[_WATCHED], times[PLAIN], strict=True)
+        more = statistics.median(ours.wall - plain.wall for ours, plain in pairs)
+        yield row._replace(
+            result=f"{row.result}, {more:.1f} s more",
+            target=f"{row.target}, or 2 s more",
+            met=row.met or more <= 2,
+        )
+
+
+def _first_step(name: str, times: Times, limit: float) -> Row:
+    plain = statistics.median(spent.wall for spent in times[PLAIN])
+    return slowdown(f"{name}: to the end of the first step ({plain:.1f} s)", times, _WATCHED, limit)
+
+
+def _starts(
+    key: str, xla: bool, more_steps: int, root: Path, rounds: int
+) -> tuple[Times, Mapping[str, Sequence[float]]]:
+    """The first step's time and the peak memory, each in a fresh process that has run no op."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["bench.variants", "gradwatch.backends.keras.fitting"])
+
+    def measure(variant: str) -> tuple[Spent, float]:
+        with ProcessPoolExecutor(1, context) as process:
+            return process.submit(_start, key, variant, xla, more_steps, root).result()
+
+    found = take_turns([PLAIN, _WATCHED], measure, rounds)
+    times = {side: [spent for spent, _ in pairs] for side, pairs in found.items()}
+    return times, {side: [peak for _, peak in pairs] for side, pairs in found.items()}
+
+
+def _start(key: str, variant: str, xla: bool, more_steps: int, root: Path) -> tuple[Spent, float]:
+    trial = Trial(getattr(models, key), variant, xla, root)
+    spent = trial.first_step()
+    if more_steps:
+        trial.fit(more_steps)
+    return spent, _megabytes("VmHWM")
+
+
+def _megabytes(field: str) -> float:
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024
+
+
+def chains(root: Path, rounds: int) -> Iterator[Row]:
+    """Against Keras's own clip."""
+    for workload in (models.CNN, models.TRANSFORMER):
         for xla in (False, True):
-            times = race(workload, variants, xla, root, rounds)
-            plain = statistics.median(times["plain"]) * 1e3
-            name = f"{workload.name}{', XLA' * xla} ({plain:.3g} ms a step)"
-            slowdowns = ratios(times["callback"], times["plain"])
-            yield at_most(f"{name}: callback", slowdowns, target, "x")
-            if with_chain:
-                slowdowns = ratios(times["chain"], times["own clip"])
-                yield at_most(f"{name}: chain", slowdowns, 1.08, "x")
+            times = race(workload, ["own clip", "chain"], xla, root, rounds)
+            yield slowdown(f"{_name(workload, xla)}: chain", times, "chain", 1.08, "own clip")
 
 
 def inspections(root: Path, rounds: int) -> Iterator[Row]:
     """A turn is too short for a probe, so one is timed apart and shared out over its steps."""
     for workload in (models.CNN, models.TRANSFORMER):
         for xla in (False, True):
-            variants = ["norms only", "callback", "always probing"]
-            bare, ready, probing = race(workload, variants, xla, root, rounds).values()
+            times = race(workload, ["norms only", _WATCHED, "always probing"], xla, root, rounds)
+            bare, ready, probing = ([spent.wall for spent in side] for side in times.values())
             probes = [(b - a) / _PROBE_EVERY for a, b in zip(ready, probing, strict=True)]
             both = [a + b for a, b in zip(ready, probes, strict=True)]
-            name = f"{workload.name}{', XLA' * xla}"
+            name = _name(workload, xla)
             yield at_most(f"{name}: probes and replay", ratios(both, bare), 1.01, "x")
             shares = [100 * share for share in ratios(probes, bare)]
             yield Row(f"{name}: of that, probes", spread(shares, "%"))
@@ -71,30 +150,26 @@ def inspections(root: Path, rounds: int) -> Iterator[Row]:
 def embeddings(root: Path, rounds: int) -> Iterator[Row]:
     workloads = [models.embedding(ids) for ids in (2048, 16_384, 32_768, 262_144)]
     workloads += [models.embedding(32_768, 200_000), models.embedding(32_768, optimizer="SGD")]
-    for workload in workloads:
-        times = race(workload, ["plain", "callback"], True, root, rounds)
-        name = f"{workload.name}, XLA ({statistics.median(times['plain']) * 1e3:.3g} ms a step)"
-        yield at_most(f"{name}: callback", ratios(times["callback"], times["plain"]), 1.3, "x")
+    yield from (_step_time(workload, 1.3, True, root, rounds) for workload in workloads)
 
 
 def rivals(root: Path, rounds: int) -> Iterator[Row]:
     """Without XLA, under which none of them works."""
     for workload in (models.CNN, models.TRANSFORMER, models.MLP, models.TINY):
-        times = race(workload, ["plain", "callback", *RIVALS], False, root, rounds)
-        plain = times.pop("plain")
-        for variant, seconds in times.items():
-            yield Row(f"{workload.name}: {variant}", spread(ratios(seconds, plain), "x"))
+        times = race(workload, [PLAIN, _WATCHED, *RIVALS], False, root, rounds)
+        for variant in (_WATCHED, *RIVALS):
+            yield slowdown(f"{workload.name}: {variant}", times, variant)
 
 
 def tracing(root: Path, rounds: int) -> Iterator[Row]:
-    def first_step(variant: str, xla: bool) -> float:
-        return Trial(models.residual(500), variant, xla, root).first_step()
+    workload = models.residual(500)
+
+    def first_step(variant: str, xla: bool) -> Spent:
+        return Trial(workload, variant, xla, root).first_step()
 
     for xla in (False, True):
-        times = take_turns(["plain", "callback"], partial(first_step, xla=xla), rounds)
-        what = f"Tracing and the first step, 500 variables{', XLA' * xla}"
-        what += f" ({statistics.median(times['plain']):.0f} s)"
-        yield at_most(what, ratios(times["callback"], times["plain"]), 1.4, "x")
+        times = take_turns([PLAIN, _WATCHED], partial(first_step, xla=xla), rounds)
+        yield _first_step(_name(workload, xla), times, 1.4)
 
 
 def memory(root: Path, rounds: int) -> Iterator[Row]:
@@ -102,8 +177,7 @@ def memory(root: Path, rounds: int) -> Iterator[Row]:
 
     def note(batch: int, logs: object) -> None:
         if batch in (9_999, 99_999):
-            status = Path("/proc/self/status").read_text()
-            resident.append(int(status.partition("VmRSS:")[2].split()[0]) / 1024)
+            resident.append(_megabytes("VmRSS"))
 
     trial = Trial(models.TINY, "chain", False, root)
     trial.fit(100_000, keras.callbacks.LambdaCallback(on_train_batch_end=note))
@@ -159,5 +233,6 @@ def _added_ops(
 
 if __name__ == "__main__":
     # Memory comes first, before other parts leave something to free.
-    rounds = {memory: 1, steps: 15, inspections: 15, embeddings: 9, disk: 1, device: 1}
-    main(__doc__, rounds | {tracing: 3, rivals: 5})
+    targets = {memory: 1, large_start: 1, first_steps: 1, large: 3, short_steps: 9, steps: 5}
+    others = {chains: 9, inspections: 9, embeddings: 9, disk: 1, device: 1, tracing: 3, rivals: 5}
+    main(__doc__, targets | others, quick={large_start: 1, short_steps: 5})

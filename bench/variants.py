@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from tensorflow.python.framework import op_callbacks
 
 import gradwatch as gw
 from bench.models import Workload
+from bench.table import Clock, Spent
 
 _WARM_UP = 3
 # Low enough that random labels never drive a model into saturation, and its gradients to zero.
@@ -26,10 +26,10 @@ class Stopwatch(keras.callbacks.Callback):
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if batch == _WARM_UP - 1:
-            self.started = time.perf_counter()
+            self._clock = Clock()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self.seconds = time.perf_counter() - self.started
+        self.spent = self._clock.read()
 
 
 class Trial:
@@ -53,15 +53,19 @@ class Trial:
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         self.model.compile(optimizer, loss, jit_compile=xla)
 
-    def first_step(self) -> float:
-        started = time.perf_counter()
-        self.fit(1)
-        return time.perf_counter() - started
+    def first_step(self) -> Spent:
+        """From `fit` to the end of its first step, which includes the first probe."""
+        clock, spent = Clock(), []
+        note = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda batch, logs: spent.append(clock.read())
+        )
+        self.fit(1, note)
+        return spent[0]
 
-    def seconds_a_step(self, steps: int) -> float:
+    def time_a_step(self, steps: int) -> Spent:
         stopwatch = Stopwatch()
         self.fit(_WARM_UP + steps, stopwatch)
-        return stopwatch.seconds / steps
+        return stopwatch.spent.per(steps)
 
     def fit(self, steps: int, *more: keras.callbacks.Callback) -> None:
         callbacks = [*self.callbacks, *more]
