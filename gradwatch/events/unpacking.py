@@ -23,6 +23,7 @@ _SHORT_PLANE = 256
 _FACTOR = np.dtype("<f8")
 _NORM_TYPES = np.dtype("<f4"), np.dtype("<f8")
 _CHANGES = Kind.COLUMN_FACTORS, Kind.ROW_FACTORS, Kind.COLUMNS
+_Bytes = bytes | memoryview
 
 
 class BlockKey(NamedTuple):
@@ -73,13 +74,12 @@ class PackedBlock:
         if (alias := self._sections.get((Kind.SAME_DETAILS, position))) is not None:
             position = int.from_bytes(alias, "little")
         found: dict[str, Records] = {}
-        for kind, record in (GRADIENT_SECTIONS | WEIGHT_SECTIONS).items():
+        shape = self._detail_shape
+        for kind, itemsize, head in _sections_of(tuple(fields)):
             data = self._sections.get((kind, 0 if kind in WEIGHT_SECTIONS else position))
-            own = tuple(name for name in record.names or () if name in fields)
-            if own and data is not None:
+            if data is not None:
                 # The fields that lie after these are not even inflated.
-                head, shape = _head(record, own), self._detail_shape
-                planes = _inflate(data, record.itemsize, math.prod(shape), head.itemsize)
+                planes = _inflate(data, itemsize, math.prod(shape), head.itemsize)
                 found |= _fields(planes.reshape(len(planes), *shape)[..., self._columns], head)
         return found
 
@@ -132,16 +132,17 @@ def _apply(
 ) -> None:
     variables, columns = blocks[0].key.variables, blocks[0]._columns
     if kind == Kind.COLUMN_FACTORS:
-        factors = _records(memoryview(shared), _FACTOR, variables)[columns]
+        factors = _records(shared, _FACTOR, variables)[columns]
         _scale(before, factors, after)
         after[:, factors == 0] = ABSENT
         return
     bits = np.frombuffer(shared.ljust(-(-variables // 8), b"\0"), np.uint8)
     changed = np.unpackbits(bits)[:variables].view(bool)
-    own = [(b._section(kind, position)[len(shared) :], b._shape[0]) for b in blocks]
+    own = [(bytes(b._section(kind, position)[len(shared) :]), b._shape[0]) for b in blocks]
     if kind == Kind.ROW_FACTORS:
-        planes = [_inflate(data, _FACTOR.itemsize, steps, _FACTOR.itemsize) for data, steps in own]
-        factors = _unshuffled(np.concatenate(planes, axis=1), _FACTOR)[:, None]
+        size = _FACTOR.itemsize
+        planes = {(data, steps): _inflate(data, size, steps, size) for data, steps in set(own)}
+        factors = _unshuffled(np.concatenate([planes[each] for each in own], 1), _FACTOR)[:, None]
         factors = factors[:1] if (factors == factors[:1]).all() else factors
         _scale(before, factors if changed.all() else np.where(changed[columns], factors, 1), after)
     else:
@@ -169,23 +170,28 @@ def _sections(data: memoryview) -> dict[tuple[int, int], memoryview]:
     return sections
 
 
-def _plain(data: memoryview, rows: int, columns: int) -> Records:
+def _plain(data: _Bytes, rows: int, columns: int) -> Records:
     for dtype in _NORM_TYPES:
         if len(data) == rows * columns * dtype.itemsize:
             return np.ndarray((rows, columns), dtype, data)
     raise MalformedError("a block's norms have the wrong size")
 
 
-def _records(data: memoryview, dtype: np.dtype[np.generic], count: int) -> Records:
+def _records(data: _Bytes, dtype: np.dtype[np.generic], count: int) -> Records:
     return _unshuffled(_inflate(data, dtype.itemsize, count, dtype.itemsize), dtype)
 
 
 @functools.cache
-def _head(dtype: np.dtype[np.generic], names: tuple[str, ...]) -> np.dtype[np.generic]:
-    """These fields of a record, which then ends with the last of them."""
-    layout: Any = dtype.fields
-    formats, offsets = zip(*(layout[name] for name in names), strict=True)
-    return np.dtype({"names": names, "formats": formats, "offsets": offsets})
+def _sections_of(fields: tuple[str, ...]) -> list[tuple[int, int, np.dtype[np.generic]]]:
+    """Each one's kind, the size of its record, and that record as far as the last of `fields`."""
+    found = []
+    for kind, record in (GRADIENT_SECTIONS | WEIGHT_SECTIONS).items():
+        layout: Any = record.fields
+        if names := [name for name in layout if name in fields]:
+            formats, offsets = zip(*(layout[name] for name in names), strict=True)
+            head = np.dtype({"names": names, "formats": formats, "offsets": offsets})
+            found.append((kind, record.itemsize, head))
+    return found
 
 
 def _fields(planes: Records, dtype: np.dtype[np.generic]) -> dict[str, Records]:
@@ -212,7 +218,7 @@ def _unshuffled(planes: Records, dtype: np.dtype[np.generic]) -> Records:
     return table.view(dtype).ravel()
 
 
-def _inflate(data: memoryview, itemsize: int, count: int, planes: int) -> Records:
+def _inflate(data: _Bytes, itemsize: int, count: int, planes: int) -> Records:
     """[planes, count]: the first bytes of `count` records, then their second bytes, and so on."""
     size = planes * count
     try:

@@ -12,7 +12,7 @@ from gradwatch.events.block import ABSENT, HISTOGRAM_BINS, Floats, Records, hist
 from gradwatch.events.damage import MalformedError
 from gradwatch.events.manifest import Manifest, Tap
 from gradwatch.events.records.reader import BlockEntry, block_in
-from gradwatch.events.stats import DETAIL_STATS
+from gradwatch.events.stats import DETAIL_STATS, NORM_STATS
 from gradwatch.events.unpacking import PackedBlock, norms_along
 from gradwatch.runs.cache import remember
 from gradwatch.runs.source import BUCKET, At, Stretch
@@ -38,6 +38,8 @@ class BlockStretch(Stretch):
     columns: Records | None = None
 
     def read(self, at: At, stats: Sequence[str]) -> dict[str, Floats]:
+        if set(stats).isdisjoint(NORM_STATS) and (fewer := self._with_details()):
+            return fewer.read(at, stats)
         grids = self._stored(self._tap(at), stats)
         if list(stats) == ["norm"]:
             return grids
@@ -72,6 +74,16 @@ class BlockStretch(Stretch):
                 parts.append(buckets[rows[buckets["row"]]])
         return joined(parts, BUCKET)
 
+    def _with_details(self) -> "BlockStretch | None":
+        """Only the blocks that have a detail step, if some have and some have not."""
+        lengths = np.array([len(entry.steps) for entry in self.entries])
+        kept = np.logical_or.reduceat(self.detail, lengths.cumsum() - lengths)
+        if kept.all() or not kept.any():
+            return None
+        rows, entries = kept.repeat(lengths), list(itertools.compress(self.entries, kept))
+        by_step = {name: getattr(self, name)[rows] for name in ("steps", "superseded", "detail")}
+        return replace(self, key=(self.key, "details"), entries=entries, **by_step)
+
     def _tap(self, at: At) -> Tap | None:
         if isinstance(at, str):
             return next((tap for tap in self.manifest.taps if tap.name == at), None)
@@ -93,8 +105,10 @@ class BlockStretch(Stretch):
         data = self.file.fetch(start, last.offset + last.size - start)
         for entry, rows in spans if data else ():
             at = entry.offset - start
-            with self.file.noting_damage(entry.offset, entry.size):
+            try:
                 yield entry, rows, block_in(data[at : at + entry.size], entry, self.columns)
+            except MalformedError as error:
+                self.file.note_damage(entry.offset, entry.size, str(error))
 
     def _norms(self, blocks: Sequence[_Placed]) -> Iterator[Floats]:
         """All at once, or from the first sign of damage block by block."""

@@ -46,7 +46,7 @@ class LogFile:
                     return self.place.read(offset, size)
                 return remember((self.serial, offset, size), lambda: self.place.read(offset, size))
         except FileNotFoundError:
-            self._note(0, offset + size, "the file was deleted")
+            self.note_damage(0, offset + size, "the file was deleted")
             return b""
 
     @contextlib.contextmanager
@@ -55,7 +55,7 @@ class LogFile:
         try:
             yield
         except MalformedError as error:
-            self._note(offset, size, str(error))
+            self.note_damage(offset, size, str(error))
 
     def damage(self) -> Iterator[Damage]:
         yield from self.contents.damage
@@ -65,7 +65,7 @@ class LogFile:
                 cause = "a block has no readable manifest"
                 yield Damage(self.place.address, block.offset, block.size, cause)
 
-    def _note(self, offset: int, size: int, cause: str) -> None:
+    def note_damage(self, offset: int, size: int, cause: str) -> None:
         self.late_damage[offset] = Damage(self.place.address, offset, size, cause)
 
 

@@ -11,14 +11,14 @@ from tests.synthetic import Attempt, layer_names, steady, write_log, write_run
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """A restarted run of several stretches, with NaN, Inf and missing gradients here and there."""
+    """A restarted run, in large blocks and then small ones, with NaN, Inf and gaps."""
     folder, random = tmp_path_factory.mktemp("run"), np.random.default_rng(0)
     for first_step in (0, 2777):
         norms = steady(4000, 80, seed=first_step)
         odd = random.random(norms.shape) < 0.002
         norms[odd] = random.choice([np.nan, np.inf, ABSENT, 0, 1e6], odd.sum())
         norms[500:900, 3] = ABSENT
-        write_run(folder, norms, first_step=first_step)
+        write_run(folder, norms, first_step=first_step, block_steps=7 if first_step else None)
     return gw.open_run(folder)
 
 
