@@ -4,11 +4,9 @@ Each measurement runs in a fresh process, after its imports, on files that the o
 cached. The sides of a ratio take turns, so that a noisy machine slows both.
 """
 
-import multiprocessing
 import re
 import statistics
 import subprocess
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,14 +15,26 @@ import numpy as np
 import tensorboard_data_server
 
 import gradwatch as gw
-from bench.table import Row, at_most, main, ratios, spread
+from bench.table import (
+    PLAIN,
+    Clock,
+    Row,
+    Spent,
+    afresh,
+    at_most,
+    main,
+    peak_resident_bytes,
+    ratios,
+    slowdown,
+    spread,
+    take_turns,
+)
 from gradwatch.charts.history import History
 from gradwatch.charts.scope import Scope
 from gradwatch.charts.variables import grid
 from gradwatch.events.stats import DETAIL_STATS, NORM_STATS
 from gradwatch.runs import find_runs, open_run, overview
 from gradwatch.runs.matching import matching
-from gradwatch.runs.reduce import inspection
 from gradwatch.runs.run import snapshot
 from tests import synthetic
 
@@ -72,36 +82,35 @@ def rust_loader(folder: Path) -> float:
     raise RuntimeError("TensorBoard's data server ended before it had loaded the folder.")
 
 
-def seconds(action: Callable[..., object], *arguments: object) -> float:
-    started = time.perf_counter()
+def spent(action: Callable[..., object], *arguments: object) -> Spent:
+    clock = Clock()
     action(*arguments)
-    return time.perf_counter() - started
+    return clock.read()
 
 
-def peak_megabytes() -> float:
-    """Unlike `getrusage`, this does not count what the parent process held."""
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+def within(what: str, times: Sequence[Spent], limit: float) -> Row:
+    row = at_most(what, [each.wall for each in times], limit, " s")
+    return row._replace(cpu=spread([each.cpu for each in times], " s"))
 
 
 def open_stats(folder: Path) -> float:
-    return seconds(lambda: open_run(folder).stats())
+    return spent(lambda: open_run(folder).stats()).wall
 
 
 def open_scalars(folder: Path) -> float:
-    return seconds(lambda: open_run(folder).scalars())
+    return spent(lambda: open_run(folder).scalars()).wall
 
 
-def overview_and_heatmap(folder: Path) -> tuple[float, float]:
+def overview_and_heatmap(folder: Path) -> tuple[Spent, float]:
     def draw() -> None:
         run = open_run(folder)
         History(run).global_norm()
         grid.heatmap(Scope(run, overview.outline(run).names, "norm"))
 
-    return seconds(draw), peak_megabytes()
+    return spent(draw), peak_resident_bytes() / 2**20
 
 
-def interactions(folder: Path) -> dict[str, float]:
+def interactions(folder: Path) -> dict[str, Spent]:
     """What the dashboard asks of an open run, in an order that a person might."""
     run = open_run(folder)
     names = overview.outline(run).names
@@ -117,15 +126,11 @@ def interactions(folder: Path) -> dict[str, float]:
         "a narrow step range": lambda: heatmap(steps=range(20_000, 29_000)),
         "another tap": lambda: heatmap(at="applied"),
         "a detail stat": lambda: heatmap(stat="max_abs"),
-        "a distribution": lambda: inspection.sampled_histograms(run, names[7]),
+        "the update ratio": lambda: heatmap(stat="update_ratio"),
+        "a distribution": lambda: overview.sampled_histograms(run, names[7]),
         "the rules table": run.rules,
     }
-    return {name: seconds(action) for name, action in actions.items()}
-
-
-def fresh(function: Callable[[Path], Any], folder: Path) -> Any:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, (folder,))
+    return {name: spent(action) for name, action in actions.items()}
 
 
 def speedup(what: str, ours: Sequence[float], theirs: Sequence[float], target: float) -> Row:
@@ -141,7 +146,7 @@ def against_rust(root: Path, rounds: int) -> Iterator[Row]:
         folder = root / f"scalars-{index}"
         write_scalars(folder, 200, 5000, form)
         times = [
-            (fresh(open_stats, root / "packed"), rust_loader(folder), fresh(open_scalars, folder))
+            (afresh(open_stats, root / "packed"), rust_loader(folder), afresh(open_scalars, folder))
             for _ in range(rounds)
         ]
         stats, rust, scalars = zip(*times, strict=True)
@@ -153,19 +158,21 @@ def against_rust(root: Path, rounds: int) -> Iterator[Row]:
 
 def size(root: Path, rounds: int) -> Iterator[Row]:
     attempts = {steps: write_run(root / str(steps), 1000, steps) for steps in (10_000, 100_000)}
-    pairs = [[fresh(overview_and_heatmap, root / str(n)) for n in attempts] for _ in range(rounds)]
-    what = "1,000 variables by 100,000 steps: overview and heatmap"
-    yield at_most(what, [large[0] for _, large in pairs], 15, " s")
-    yield at_most("The same: peak memory", [large[1] for _, large in pairs], 1000, " MB")
-    yield at_most("The same: time, against 10,000 steps", [b[0] / a[0] for a, b in pairs], 11, "x")
-    yield at_most("The same: memory, against 10,000 steps", [b[1] / a[1] for a, b in pairs], 3, "x")
+    turns = take_turns(
+        list(attempts), lambda n: afresh(overview_and_heatmap, root / str(n)), rounds
+    )
+    (short, little), (long, much) = (zip(*results, strict=True) for results in turns.values())
+    yield within("1,000 variables by 100,000 steps: overview and heatmap", long, 15)
+    yield at_most("The same: peak memory", much, 1000, " MB")
+    yield slowdown("The same: time, against 10,000 steps", {PLAIN: short, "long": long}, "long", 11)
+    yield at_most("The same: memory, against 10,000 steps", ratios(much, little), 3, "x")
     runs = {steps: open_run(root / str(steps)) for steps in attempts}
     growth = []
     for _ in range(rounds * 3):
         for attempt in attempts.values():
             attempt.steps(synthetic.steady(100, 1000))
-        short, long = (seconds(run.refresh) for run in runs.values())
-        growth.append(long / short)
+        early, late = (spent(run.refresh).wall for run in runs.values())
+        growth.append(late / early)
     yield at_most("`refresh()` of 100 new steps: after 100,000, against 10,000", growth, 2, "x")
 
 
@@ -178,12 +185,12 @@ def one_and_all(folder: Path) -> tuple[float, float]:
         for stretch in stretches:
             stretch.read("raw", (*NORM_STATS, *DETAIL_STATS))
 
-    return seconds(run.stats, "dense_7/kernel"), seconds(unpack_all)
+    return spent(run.stats, "dense_7/kernel").wall, spent(unpack_all).wall
 
 
 def one_variable(root: Path, rounds: int) -> Iterator[Row]:
     write_run(root, 400, 500_000)
-    one, whole = zip(*(fresh(one_and_all, root) for _ in range(rounds)), strict=True)
+    one, whole = zip(*(afresh(one_and_all, root) for _ in range(rounds)), strict=True)
     what = "400 variables by 500,000 steps: one variable's `stats()`, against unpacking all"
     yield speedup(what, one, whole, 5)
 
@@ -193,18 +200,22 @@ def listing(root: Path, rounds: int) -> Iterator[Row]:
     for index in range(1, 200):
         (root / str(index)).mkdir()
         (root / str(index) / file.name).hardlink_to(file)
-    yield at_most("Listing 200 runs", [seconds(find_runs, root) for _ in range(rounds)], 1, " s")
+    yield within("Listing 200 runs", [spent(find_runs, root) for _ in range(rounds)], 1)
 
 
 def viewing(root: Path, rounds: int) -> Iterator[Row]:
     # A block is written at least every two seconds, so slow training makes many small ones.
     for pace, block_steps in {"fast training": None, "two steps a second": 4}.items():
         write_run(root / pace, 500, 50_000, block_steps)
-        times = [fresh(interactions, root / pace) for _ in range(rounds)]
+        times = [afresh(interactions, root / pace) for _ in range(rounds)]
         for name in times[0]:
             what = f"500 variables by 50,000 steps, {pace}: {name}"
-            yield at_most(what, [seconds_for[name] for seconds_for in times], 1, " s")
+            yield within(what, [each[name] for each in times], 1)
 
 
 if __name__ == "__main__":
-    main(__doc__, {against_rust: 5, size: 5, one_variable: 5, listing: 5, viewing: 5})
+    main(
+        __doc__,
+        {against_rust: 5, size: 5, one_variable: 5, listing: 5, viewing: 5},
+        quick={viewing: 1},
+    )

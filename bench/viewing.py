@@ -6,23 +6,30 @@ take turns, so that a noisy machine slows both.
 
 import contextlib
 import http.client
-import statistics
+import os
 import subprocess
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from playwright.sync_api import Browser, Page, sync_playwright
 
 from bench.reading import write_run
-from bench.table import Row, at_most, main, ratios, spread
+from bench.table import AGAIN, PLAIN, Clock, Row, Spent, at_most, main, slowdown, spread, take_turns
 from gradwatch.dashboard.server import LOOPBACK, address, choose_port
 from tests.app.browser import WINDOW, launch
 
 _TENSORBOARD = "from tensorboard.main import run_main; run_main()"
 _HIDE_TENSORFLOW = "import sys; sys.modules['tensorflow'] = None; "
+# As long as it takes to read the verdict. The server reads ahead meanwhile.
+_READING_SECONDS = 3
+_BESIDE = "beside TensorFlow"
+# uv installs no bytecode. Where Python may not write any either, each start would compile it all.
+_BYTECODE = {
+    "PYTHONDONTWRITEBYTECODE": "",
+    "PYTHONPYCACHEPREFIX": str(Path(__file__).parents[1] / ".pytest_cache" / "bytecode"),
+}
 # Resolves with the seconds from the next click or key to the last change that it made to the page.
 _STOPWATCH = """() => {
   let start, last, ran = false;
@@ -55,7 +62,8 @@ def serving(arguments: list[str], ready: str, needle: bytes = b"") -> Iterator[s
     """Run Python with `arguments`, and yield its address once the path `ready` holds `needle`."""
     port = choose_port(LOOPBACK, 0)
     command = [sys.executable, *arguments, "--host", LOOPBACK, "--port", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    env, quiet = os.environ | (_BYTECODE if sys.dont_write_bytecode else {}), subprocess.DEVNULL
+    with subprocess.Popen(command, env=env, stdout=quiet, stderr=quiet) as server:
         try:
             while not _holds(port, ready, needle):
                 if server.poll() is not None:
@@ -92,36 +100,47 @@ def chromium() -> Iterator[Browser]:
         yield browser
 
 
-def first_chart(
-    browser: Browser, server: contextlib.AbstractContextManager[str], chart: str
-) -> float:
+def first_chart(browser: Browser, side: str, root: Path) -> Spent:
+    """The CPU time is the server's."""
+    server, chart = gradwatch(root), ".scatterlayer .js-line"
+    if side != "gradwatch":
+        server = tensorboard(root, "" if side == _BESIDE else _HIDE_TENSORFLOW)
+        chart = "scalar-card line-chart :is(canvas, svg path)"
     with browser.new_context(viewport=WINDOW) as context:
-        page = context.new_page()
-        started = time.perf_counter()
+        page, before, clock = context.new_page(), os.times(), Clock()
         with server as url:
             page.goto(url, wait_until="commit")
-            page.wait_for_function("chart => !!document.querySelector(chart)", arg=chart)
-            return time.perf_counter() - started
+            drawn = "chart => !!document.querySelector(chart)"
+            page.wait_for_function(drawn, arg=chart, timeout=120_000, polling=20)
+            wall = clock.read().wall
+        after = os.times()
+    cpu = after.children_user + after.children_system
+    return Spent(wall, cpu - before.children_user - before.children_system)
 
 
-def start_up(root: Path, rounds: int) -> Iterator[Row]:
+def _against_tensorboard(root: Path, rounds: int, rivals: list[str], which: str) -> Iterator[Row]:
     attempt = write_run(root, 200, 5000)
     for step in range(5000):
         attempt.scalars(step, **{"gradwatch/global_norm": 1 + step % 7})
-    rivals = {"beside TensorFlow": "", "with no TensorFlow": _HIDE_TENSORFLOW}
-    ours: list[float] = []
-    theirs: dict[str, list[float]] = defaultdict(list)
-    chart = "scalar-card line-chart :is(canvas, svg path)"
     with chromium() as browser:
-        for _ in range(rounds):
-            ours.append(first_chart(browser, gradwatch(root), ".scatterlayer .js-line"))
-            for name, prelude in rivals.items():
-                theirs[name].append(first_chart(browser, tensorboard(root, prelude), chart))
-    for name, times in theirs.items():
-        shares = ratios(ours, times)
-        result = f"{spread(shares, 'x')}: {spread(ours, ' s')} against {spread(times, ' s')}"
-        what = f"From the command to the first chart, against TensorBoard {name}"
-        yield Row(what, result, "sooner", statistics.median(shares) < 1)
+        # Each compiles its bytecode, as pip would have.
+        for side in ("gradwatch", rivals[0]):
+            first_chart(browser, side, root)
+        sides = ["gradwatch", *rivals]
+        times = take_turns(sides, lambda side: first_chart(browser, side, root), rounds)
+    what = "From the command to the first chart"
+    for name, side in {"gradwatch": "gradwatch", f"TensorBoard {which}": rivals[0]}.items():
+        wall, cpu = (spread(clock, " s") for clock in zip(*times[side], strict=True))
+        yield Row(f"{what}: {name}", wall, cpu=cpu)
+    yield slowdown(f"{what}, against TensorBoard {which}", times, "gradwatch", 1, rivals[0])
+
+
+def start_up(root: Path, rounds: int) -> Iterator[Row]:
+    return _against_tensorboard(root, rounds, [PLAIN, AGAIN], "with no TensorFlow")
+
+
+def start_up_beside_tensorflow(root: Path, rounds: int) -> Iterator[Row]:
+    return _against_tensorboard(root, rounds, [_BESIDE], _BESIDE)
 
 
 def _actions(page: Page) -> dict[str, Callable[[], None]]:
@@ -139,10 +158,16 @@ def _actions(page: Page) -> dict[str, Callable[[], None]]:
     def move_range() -> None:
         sidebar.get_by_role("slider").first.press("PageUp")
 
+    def choose(label: str, option: str) -> None:
+        page.get_by_role("combobox", name=label).click()
+        page.evaluate(_STOPWATCH)
+        page.get_by_role("option", name=option).click()
+
     return {
         "to Variables": go_to("Variables"),
         "a filter, on Variables": lambda: filter_by(".*/kernel"),
         "a step range, on Variables": move_range,
+        "another tap, on Variables": lambda: choose("Tap", "applied"),
         "to Non-finite": go_to("Non-finite"),
         "to Rules": go_to("Rules"),
         "to Compare": go_to("Compare"),
@@ -157,8 +182,7 @@ def _visit(browser: Browser, root: Path) -> dict[str, float]:
         page = context.new_page()
         page.goto(url)
         page.locator(".gw-verdict").wait_for(timeout=120_000)
-        # As long as it takes to read the verdict. The server reads ahead meanwhile.
-        time.sleep(3)
+        time.sleep(_READING_SECONDS)
         for name, act in _actions(page).items():
             page.evaluate(_STOPWATCH)
             act()
@@ -183,6 +207,7 @@ def _visit_runs(browser: Browser, root: Path) -> dict[str, float]:
         page.set_default_timeout(300_000)
         page.goto(url)
         page.locator(".gw-verdict").wait_for()
+        time.sleep(_READING_SECONDS)
         started = time.perf_counter()
         page.get_by_test_id("stSidebar").get_by_role("link", name="Runs").click()
         page.locator("[data-testid=stDataFrame] canvas").first.wait_for()
@@ -207,4 +232,5 @@ def many_runs(root: Path, rounds: int) -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    main(__doc__, {start_up: 5, interactions: 5, many_runs: 3})
+    usual = {start_up: 7, start_up_beside_tensorflow: 3, interactions: 5, many_runs: 3}
+    main(__doc__, usual, quick={start_up: 2})

@@ -8,6 +8,7 @@ import plotly.graph_objects as go
 
 from gradwatch.chain.plan import Stage
 from gradwatch.charts.drawing import heatmaps, style
+from gradwatch.charts.drawing.rows import rows_for
 from gradwatch.charts.drawing.text import escape, shorten
 from gradwatch.charts.markup import Fact
 from gradwatch.charts.origin import is_known
@@ -101,7 +102,7 @@ def along_chain(run: Run, incident: Incident) -> go.Figure:
     norms = chain_norms(run, phase, range(incident.first_step, incident.first_step + 1))
     if not norms.measured.any():
         return style.nothing(title, "This log has no gradients by variable.")
-    rows = heatmaps.rows_for(norms.variables)
+    rows = rows_for(norms.variables)
     starts = np.cumsum([0, *(len(row.variables) for row in rows[:-1])])
     failed, measured = (
         np.logical_or.reduceat(cells.any(axis=1), starts, axis=1).T

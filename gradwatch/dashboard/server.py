@@ -18,7 +18,6 @@ from gradwatch.dashboard.pages import streamlit_app
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8501
 START_SECONDS = 120
-_STOP_SECONDS = 3
 
 Say = Callable[[str], None]
 

@@ -1,6 +1,7 @@
 """What is in a run, for those who check it or draw it."""
 
 import numpy as np
+import pandas as pd
 
 from gradwatch.events.block import Records
 from gradwatch.events.inspections import Probe
@@ -10,6 +11,7 @@ from gradwatch.runs.recorded.probes import stored_probes
 from gradwatch.runs.recorded.skips import skips_in
 from gradwatch.runs.run import Run, snapshot
 from gradwatch.runs.storage.series import Unit, unit_of
+from gradwatch.runs.tables import histograms_table
 
 
 def outline(run: Run) -> Outline:
@@ -35,6 +37,13 @@ def probe_at(run: Run, step: int | None, steps: range | None, attempt: int | Non
 def skips(run: Run, phase: Phase) -> Records:
     """What `SkipSpikes` skipped in a phase, superseded or not, as `recorded.skips.SKIP`."""
     return skips_in(snapshot(run).source, phase)
+
+
+def sampled_histograms(
+    run: Run, variable: str, *, at: str | None = None, steps: range | None = None, limit: int = 80
+) -> pd.DataFrame:
+    """`Run.histograms` on at most `limit` evenly spread steps, which is quick on any run."""
+    return histograms_table(snapshot(run).source, variable, at, steps, False, limit)
 
 
 def version(run: Run) -> int:

@@ -9,8 +9,7 @@ import numpy as np
 import plotly.graph_objects as go
 
 from gradwatch.charts.drawing import axes, style
-from gradwatch.charts.drawing.rows import Row as Row
-from gradwatch.charts.drawing.rows import rows_for as rows_for
+from gradwatch.charts.drawing.rows import Row
 from gradwatch.charts.drawing.style import Spec
 from gradwatch.charts.drawing.text import labels, number
 from gradwatch.events.block import Floats, Records

@@ -11,7 +11,7 @@ from gradwatch.charts.drawing.lines import Line, line_chart
 from gradwatch.charts.drawing.text import escape
 from gradwatch.charts.scope import Scope
 from gradwatch.events.block import Floats, Records
-from gradwatch.runs.reduce.inspection import sampled_histograms
+from gradwatch.runs.overview import sampled_histograms
 
 MAX_LINES = 8
 # It fades into either background, and rises fast so that thin tails still show.

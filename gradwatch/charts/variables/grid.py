@@ -7,6 +7,7 @@ import numpy as np
 import plotly.graph_objects as go
 
 from gradwatch.charts.drawing import axes, heatmaps, style
+from gradwatch.charts.drawing.rows import rows_for
 from gradwatch.charts.scope import Scope
 from gradwatch.events.block import Records
 from gradwatch.events.stats import STATS
@@ -21,7 +22,7 @@ def heatmap(scope: Scope, pool: Pool = "max", marked: Sequence[str] = ()) -> go.
     title = f"{scope.title} by variable and {outline.step_unit}"
     if scope.is_empty:
         return style.nothing(title, "Nothing was recorded for these variables and steps.")
-    rows = heatmaps.rows_for(scope.variables)
+    rows = rows_for(scope.variables)
     cells = pooling.heatmap(scope.pooled, [row.variables for row in rows], pool)
     edges = heatmaps.column_edges(cells.first_steps, cells.last_steps)
     log = not STATS[scope.stat].is_share and axes.wants_log(cells.values)

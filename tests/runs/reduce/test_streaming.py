@@ -4,7 +4,6 @@ import pytest
 import gradwatch as gw
 from gradwatch.events.block import ABSENT
 from gradwatch.runs import overview
-from gradwatch.runs.reduce import inspection
 from gradwatch.runs.reduce.streaming import chain_norms, joint_norms, stream
 from tests.synthetic import Attempt, layer_names, steady, write_log, write_run
 
@@ -64,7 +63,7 @@ def test_the_chain_shows_which_stage_spread_a_nan_even_in_an_abandoned_attempt(t
 def test_a_sample_of_histograms_spans_the_run(tmp_path):
     write_run(tmp_path, steady(1001))
     run = gw.open_run(tmp_path)
-    sample = inspection.sampled_histograms(run, "dense_0/bias", limit=3)
+    sample = overview.sampled_histograms(run, "dense_0/bias", limit=3)
     assert sample.equals(run.histograms("dense_0/bias", steps=range(0, 1001, 500)))
     assert len(sample) == 3 * 32
 
