@@ -13,8 +13,8 @@ from gradwatch.backends.tensorflow.buffers.ring import Ring
 from gradwatch.backends.tensorflow.hook import Hook
 from gradwatch.backends.tensorflow.inspection.inspector import Inspector, Program
 from gradwatch.backends.tensorflow.inspection.wrapping import under_fit
+from gradwatch.backends.tensorflow.internals import unconverted
 from gradwatch.backends.tensorflow.memory import Memory
-from gradwatch.backends.tensorflow.patches import unconverted
 from gradwatch.events.block import UNKNOWN
 from gradwatch.recording.step_info import StepInfo
 

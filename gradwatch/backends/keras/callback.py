@@ -10,7 +10,7 @@ import keras
 
 from gradwatch.backends.keras.aliases import Logs
 from gradwatch.backends.keras.fit_frame import FitFrame
-from gradwatch.backends.keras.patches import Patches
+from gradwatch.backends.patches import Patches
 from gradwatch.chain.problems import OPEN_BARS
 from gradwatch.recording.callback import Callback
 from gradwatch.recording.recorder import Options

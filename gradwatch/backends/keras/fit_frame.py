@@ -14,7 +14,7 @@ from typing import Any
 import keras
 
 from gradwatch.backends.keras.aliases import Model
-from gradwatch.backends.keras.patches import Patches
+from gradwatch.backends.patches import Patches
 from gradwatch.recording.frames import Running
 
 _CALLBACK_EVENTS = (

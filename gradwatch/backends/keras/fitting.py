@@ -10,13 +10,13 @@ import tensorflow as tf
 from gradwatch.backends.keras.aliases import Logs
 from gradwatch.backends.keras.batches import BatchNotes, FitSteps
 from gradwatch.backends.keras.fit_frame import FitFrame
+from gradwatch.backends.patches import Patches
 from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Model
 from gradwatch.backends.tensorflow.backend import attached
 from gradwatch.backends.tensorflow.inspection.inspector import Inspector, can_inspect
 from gradwatch.backends.tensorflow.memory import current_graph
 from gradwatch.backends.tensorflow.optimizers import support
-from gradwatch.backends.tensorflow.patches import Patches
 from gradwatch.backends.tensorflow.step.state import Settings
 from gradwatch.chain.processors import GradientProcessor
 from gradwatch.events.block import UNKNOWN

@@ -12,16 +12,17 @@ from typing import Any, Literal
 
 import tensorflow as tf
 
+from gradwatch.backends.patches import Patches
 from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.advice import Advice
 from gradwatch.backends.tensorflow.aliases import Applied, Gradient, Model, Optimizer, Variable
 from gradwatch.backends.tensorflow.gradients.measured import Gradients
+from gradwatch.backends.tensorflow.internals import unconverted
 from gradwatch.backends.tensorflow.layout import Layout
 from gradwatch.backends.tensorflow.memory import current_graph
 from gradwatch.backends.tensorflow.names import Names, backing, first_copy, forward_order
 from gradwatch.backends.tensorflow.optimizers import support
 from gradwatch.backends.tensorflow.optimizers.adapter import Adapter, Adjustments, Call, innermost
-from gradwatch.backends.tensorflow.patches import Patches, unconverted
 from gradwatch.backends.tensorflow.step.replicas import Replicas, sum_over_replicas
 from gradwatch.backends.tensorflow.step.state import Settings, State
 from gradwatch.backends.tensorflow.step.step import Step
@@ -116,14 +117,14 @@ class Hook:
         self.claimed = None
         self.attachments = [chain for chain in self.attachments if chain is not added]
         if not self.attachments:
-            self._patches.undo()
+            self._patches.close()
             self.adapters.clear()
         if self.settings.watched:
             self.configure(Settings())
         self.settings = Settings()
 
     def remove(self, optimizer: Optimizer) -> None:
-        self._patches.undo()
+        self._patches.close()
         del innermost(optimizer).__dict__[_ATTRIBUTE]
 
     def __reduce__(self) -> tuple[type[None], tuple[()]]:

@@ -5,7 +5,7 @@ The optimizer's are checked when attaching, so that a release which moves one gi
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
@@ -33,6 +33,8 @@ _KERAS_NAMES = (
     "_iterations",
     "_trainable_variables",
 )
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def check_backend() -> None:
@@ -111,6 +113,12 @@ def like(compiled: object, function: Callable[[Nested], Nested]) -> Callable[[Ne
 def is_compiled_by_xla(function: object) -> bool:
     """Of a `tf.function` or a Keras model."""
     return bool(getattr(function, JIT_COMPILE, False))
+
+
+def unconverted(function: _Function) -> _Function:
+    """Keep AutoGraph out of a function of ours, as it stays out of those of Keras."""
+    wrapped: _Function = tf.autograph.experimental.do_not_convert(function)
+    return wrapped
 
 
 def uses_autograph(function: object) -> bool:

@@ -8,8 +8,8 @@ from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Pair
 from gradwatch.backends.tensorflow.gradients import tensors
 from gradwatch.backends.tensorflow.gradients.measured import Gradients
+from gradwatch.backends.tensorflow.internals import unconverted
 from gradwatch.backends.tensorflow.names import Names, backing
-from gradwatch.backends.tensorflow.patches import unconverted
 from gradwatch.chain import processors as p
 from gradwatch.chain.running import run_alone
 

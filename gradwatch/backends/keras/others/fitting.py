@@ -12,7 +12,7 @@ from gradwatch.backends.keras.aliases import Model
 from gradwatch.backends.keras.fit_frame import FitFrame
 from gradwatch.backends.keras.others.hook import Hook, claimed
 from gradwatch.backends.keras.others.optimizers import optimizers_in
-from gradwatch.backends.keras.patches import Patches
+from gradwatch.backends.patches import Patches
 from gradwatch.chain.advice import Chain
 from gradwatch.chain.arrays import Array
 from gradwatch.chain.problems import warn

@@ -12,7 +12,7 @@ import keras
 from gradwatch.backends.keras.aliases import Model, Optimizer, Variable
 from gradwatch.backends.keras.others import internals
 from gradwatch.backends.keras.others.optimizers import Names, innermost, own_stages
-from gradwatch.backends.keras.patches import Patches
+from gradwatch.backends.patches import Patches
 from gradwatch.chain.advice import Advice, Chain
 from gradwatch.chain.equality import same_chain
 from gradwatch.chain.plan import make_plan

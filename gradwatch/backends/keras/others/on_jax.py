@@ -20,7 +20,7 @@ from gradwatch.backends.jax.unwatched import Unwatched
 from gradwatch.backends.keras.aliases import Model, Optimizer
 from gradwatch.backends.keras.others import fitting, hook, internals, optimizers
 from gradwatch.backends.keras.others.jax_call import KerasCall, value_of
-from gradwatch.backends.keras.patches import Patches
+from gradwatch.backends.patches import Patches
 from gradwatch.chain.arrays import Array
 from gradwatch.events.manifest import VariableInfo
 

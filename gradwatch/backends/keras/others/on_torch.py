@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradwatch.backends.keras.aliases import Model, Optimizer, Variable
 from gradwatch.backends.keras.others import fitting, hook, internals, optimizers
-from gradwatch.backends.keras.patches import Patches
+from gradwatch.backends.patches import Patches
 from gradwatch.backends.torch import shards
 from gradwatch.backends.torch.rows import Reader, as_floats
 from gradwatch.backends.torch.stats.audit import audit

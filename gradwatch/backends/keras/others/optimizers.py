@@ -8,7 +8,7 @@ import keras
 
 from gradwatch.backends.keras.aliases import Model, Optimizer, Variable
 from gradwatch.backends.keras.others import internals
-from gradwatch.backends.keras.patches import Patches
+from gradwatch.backends.patches import Patches
 from gradwatch.chain.arrays import Array
 from gradwatch.chain.wrappers import OWN_CLIPS, Accumulate, OwnClip
 from gradwatch.events.manifest import OptimizerInfo

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import keras
 import tensorflow as tf
 
+from gradwatch.backends.patches import Patches
 from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Model, Nested, Optimizer
-from gradwatch.backends.tensorflow.patches import Patches, unconverted
+from gradwatch.backends.tensorflow.internals import unconverted
 
 _LOSS_CALL = keras.Loss.__call__
 _PATCHING = threading.Lock()

@@ -8,7 +8,7 @@ import tensorflow as tf
 from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Nested
 from gradwatch.backends.tensorflow.inspection.inspector import Inspector, Program, tensors_in
-from gradwatch.backends.tensorflow.patches import unconverted
+from gradwatch.backends.tensorflow.internals import unconverted
 
 INNER = "_gradwatch_wraps"
 

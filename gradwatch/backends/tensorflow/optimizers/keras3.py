@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import keras
 import tensorflow as tf
 
+from gradwatch.backends.patches import Patches
 from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Applied, Gradient, Optimizer, Variable
 from gradwatch.backends.tensorflow.names import backing
@@ -18,7 +19,6 @@ from gradwatch.backends.tensorflow.optimizers.adapter import (
     Pairs,
     own_clip_of,
 )
-from gradwatch.backends.tensorflow.patches import Patches
 from gradwatch.chain.plan import Setting
 from gradwatch.chain.wrappers import Accumulate, OwnClip
 
