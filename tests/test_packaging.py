@@ -53,10 +53,22 @@ def test_the_wheel_adds_one_top_level_package_with_every_file(wheel, repository)
             assert path.is_dir() or f"{target}/{path.relative_to(repository / source)}" in names
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_serves_the_sample_runs(source, wheel, repository, tmp_path):
-    requirement = wheel if source == "wheel" else f"git+{repository.as_uri()}"
-    call(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, requirement)
+def install(requirement, folder):
+    """The package's files, by their paths."""
+    options = ["--no-deps", "--no-compile", "--target", folder]
+    call(sys.executable, "-m", "pip", "install", *options, requirement)
+    files = (path for top in ("gradwatch", "bin") for path in (folder / top).rglob("*"))
+    return {path.relative_to(folder): path.read_bytes() for path in files if path.is_file()}
+
+
+def test_an_install_from_git_is_the_same_as_one_from_the_wheel(wheel, repository, tmp_path):
+    from_git = install(f"git+{repository.as_uri()}", tmp_path / "git")
+    assert from_git == install(wheel, tmp_path / "wheel")
+    assert Path("gradwatch/_app/streamlit_app.py") in from_git
+
+
+def test_an_install_serves_the_sample_runs(wheel, tmp_path):
+    install(wheel, tmp_path)
     # `-S` leaves out the checkout's editable install, but not the libraries beside it.
     paths = os.pathsep.join([str(tmp_path), sysconfig.get_path("purelib")])
     command = [sys.executable, "-S", tmp_path / "bin" / "gradwatch", "serve", "--port", "0"]

@@ -113,7 +113,10 @@ def test_stock_tensorboard_draws_the_global_norm_and_the_summaries(summarised, f
     folder, gradients = summarised
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "tensorboard.main", f"--logdir={folder}", f"--port={port}"]
+    # Only the slow loader reads through TensorFlow, which takes long to import.
+    code = "import sys; sys.modules['tensorflow'] = None\n" * (fast_loader == "true")
+    code += "from tensorboard.main import run_main; run_main()"
+    command = [sys.executable, "-c", code, f"--logdir={folder}", f"--port={port}"]
     server = subprocess.Popen([*command, "--host=127.0.0.1", f"--load_fast={fast_loader}"])
 
     def series(kind, tag, length):
