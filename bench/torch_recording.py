@@ -88,7 +88,10 @@ class Trial:
         self.flush()
         if _DEVICE == "cuda":
             torch.cuda.synchronize()
-        return clock.read().per(steps)
+        spent = clock.read().per(steps)
+        # So all keep their gradients in the same memory. That atop the heap is paged in each step.
+        self.optimizer.zero_grad()
+        return spent
 
 
 def _watched(trial: Trial, probe_every: int = _PROBE_EVERY) -> Step:
