@@ -7,7 +7,7 @@ import numpy as np
 
 from gradwatch import Run
 from gradwatch.events.block import GRADIENT_DETAIL, WEIGHT_DETAIL, Block, Records
-from gradwatch.events.inspections import Probe
+from gradwatch.events.inspections import Inspection, Probe
 from gradwatch.events.manifest import Manifest, decode_document
 from gradwatch.events.records.reader import BlockEntry, block_in
 from gradwatch.events.records.writer import EventWriter
@@ -65,7 +65,8 @@ def _part(block: Block, rows: Records) -> Block:
 def _add_documents(writer: EventWriter, file: LogFile, steps: range) -> None:
     contents = file.contents
     probes = (decode_document(p.data, Probe) for p in contents.probes if p.step in steps)
-    for document in (*probes, *contents.replays, *contents.cuts):
+    documents: list[Inspection] = [*probes, *contents.replays, *contents.cuts]
+    for document in documents:
         if document.step in steps:
             writer.add_inspection(document)
     for audit in (audit for audit in contents.audits if audit.step in steps):

@@ -7,6 +7,7 @@ from gradwatch.checks.failures.scalars import is_loss
 from gradwatch.checks.finding import Finding
 from gradwatch.checks.learning.losses import RECORD, RUNAWAY_UP
 from gradwatch.checks.learning.standing import Standing
+from gradwatch.checks.learning.units import NEARLY_ALL
 from gradwatch.checks.progress import LEARNED, Progress
 from gradwatch.checks.timeline import MIN_POINTS, MIN_STEPS, Timeline
 
@@ -50,6 +51,8 @@ def wait_for(finding: Finding, now: Timeline) -> Wait:
             return AT_ONCE
         case "no_gradient" | "dead" if not progress.fell(LEARNED):
             return A_WHILE
+        case "dead_units" | "saturated" if float(evidence.get("share", 0)) >= NEARLY_ALL:
+            return LONG if progress.fell(LEARNED) else A_WHILE
         case "exploding" if "set_up" not in evidence:
             is_plain = has_blown_up or not progress.known or "global_norm" in evidence
             return BRIEF if is_plain else A_WHILE
@@ -84,5 +87,8 @@ def _is_a_true_jump(finding: Finding, now: Timeline, progress: Progress) -> bool
     """A setback at the start may be made good, and the losses of a GAN swing by nature."""
     if finding.kind == "spike":
         return True
-    swings = bool(now.probes) and not Standing.of(now, progress).is_supervised
-    return "jumps" in finding.evidence and not swings
+    if "jumps" not in finding.evidence:
+        return False
+    if now.probes:
+        return Standing.of(now, progress).is_supervised
+    return float(finding.evidence["peak_loss"]) > RECORD * progress.origin
