@@ -59,4 +59,6 @@ def test_a_terminal_is_left_with_only_the_results(runs):
         os.close(descriptor)
     left = [re.sub(r"\x1b\[\d+m", "", line.split("\r\x1b[K")[-1]) for line in sent.split("\r\n")]
     assert "Checking run 1 of 2: a" in sent
-    assert [line.strip() for line in left] == ["a: no findings", "b: no findings", "end"]
+    results = ["a: no findings", "b: no findings", "", "2 runs, worst first:"]
+    assert [line.strip() for line in left[:4]] == results
+    assert [line.split()[0] for line in left[4:]] == ["#", "1", "2", "end"]
