@@ -27,6 +27,8 @@ _FIRST_PAGE = (
     *("Spinner", "DownloadButton"),
 )
 _OTHER_PAGES = ("DataFrame", "Progress", "Multiselect", "NumberInput", "Button")
+# Chrome then compiles the whole script on another thread, and not bit by bit on the page's own.
+_COMPILE_AHEAD = b"//# allFunctionsCalledOnLoad\n"
 # Without a GPU, the pulse of the grey placeholders would take half a core from the start.
 _HEAD = Template("""
 <style>[data-testid$$=Skeleton], [data-testid$$=Skeleton] * { animation: none !important; }</style>
@@ -67,10 +69,10 @@ class Front:
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         path = scope["path"] if scope.get("method") == "GET" else ""
         if file := self._files.get(path):
+            is_plotly = file.match("PlotlyChart.*.js")
+            body = _COMPILE_AHEAD * is_plotly + file.read_bytes()
             # Its name holds a hash of its contents.
-            await _reply(
-                send, file.read_bytes(), _TYPES[file.suffix], "immutable, max-age=31536000"
-            )
+            await _reply(send, body, _TYPES[file.suffix], "immutable, max-age=31536000")
         elif _PAGE.fullmatch(path):
             await _reply(send, self._page, "text/html; charset=utf-8", "no-cache")
         elif path == _HEALTH and not self.streamlit.done():

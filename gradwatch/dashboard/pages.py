@@ -1,4 +1,4 @@
-"""Sets Streamlit up on `app/`. All that is taken from beyond its public interface is here."""
+"""Sets Streamlit up on `app/`, without its own server."""
 
 import contextlib
 import sys

@@ -81,7 +81,7 @@ def test_the_page_and_its_scripts_are_served_before_streamlit_has_loaded():
     page = asyncio.run(get("/variables")).decode()
     plotly = re.search(r'"\.(/static/js/Plotly.*?)"', page)[1]
     folder = Path(importlib.util.find_spec("streamlit").origin).with_name("static")
-    assert asyncio.run(get(plotly)) == (folder / plotly[1:]).read_bytes()
+    assert asyncio.run(get(plotly)).endswith((folder / plotly[1:]).read_bytes())
     # All else is for Streamlit to answer, and one who gives up waiting harms no other.
     with pytest.raises(TimeoutError):
         asyncio.run(get("/static/js/../../../config.py"))
