@@ -182,7 +182,7 @@ def _records(data: _Bytes, dtype: np.dtype[np.generic], count: int) -> Records:
 
 
 @functools.cache
-def _sections_of(fields: tuple[str, ...]) -> list[tuple[int, int, np.dtype[np.generic]]]:
+def _sections_of(fields: tuple[str, ...]) -> list[tuple[int, int, np.dtype[np.void]]]:
     """Each one's kind, the size of its record, and that record as far as the last of `fields`."""
     found = []
     for kind, record in (GRADIENT_SECTIONS | WEIGHT_SECTIONS).items():
