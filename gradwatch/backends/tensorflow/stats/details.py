@@ -98,9 +98,10 @@ def _histograms(samples: Sequence[tf.Tensor]) -> tf.Tensor:
 
     All rows are counted end to end, so that their widths add no ops.
     """
-    ends = np.cumsum([part.shape[0] for part in samples], dtype=np.int64)
+    # Under TF1's behaviour, a shape's entries are no ints.
+    ends = np.cumsum([int(part.shape[0]) for part in samples], dtype=np.int64)
     rows = [
-        tf.broadcast_to(np.arange(end - part.shape[0], end)[:, None], part.shape)
+        tf.broadcast_to(np.arange(end - int(part.shape[0]), end)[:, None], part.shape)
         for part, end in zip(samples, ends, strict=True)
     ]
     owners, count = join([tf.reshape(part, [-1]) for part in rows]), int(ends[-1])
