@@ -16,20 +16,8 @@ import numpy as np
 import optax
 
 import gradwatch as gw
-from bench.table import (
-    AGAIN,
-    PLAIN,
-    Clock,
-    Row,
-    Spent,
-    afresh,
-    at_most,
-    main,
-    peak_resident_bytes,
-    ratios,
-    slowdown,
-    take_turns,
-)
+from bench import table
+from bench.table import AGAIN, PLAIN, Clock, Row, Spent, at_most, main, ratios, slowdown, take_turns
 from gradwatch.backends.jax import watcher  # noqa: F401 - importing is no part of a first step
 from gradwatch.backends.jax.step import branches
 
@@ -172,11 +160,11 @@ def _alone(side: str, root: Path) -> tuple[Spent, int, int]:
         trial.take(2)
         plans = (program.get_compiled_memory_stats() for program in _programs())
         planned = max(plan.argument_size_in_bytes + plan.temp_size_in_bytes for plan in plans)
-    return trial.first_step, peak_resident_bytes(), planned
+    return trial.first_step, table.peak_resident_bytes(), planned
 
 
 def memory(root: Path, rounds: int) -> Iterator[Row]:
-    found = take_turns([PLAIN, _WATCHED], lambda side: afresh(_alone, side, root), rounds)
+    found = take_turns([PLAIN, _WATCHED], lambda side: table.afresh(_alone, side, root), rounds)
     (first, peak, planned), (plain_first, plain_peak, plain_planned) = (
         zip(*found[side], strict=True) for side in (_WATCHED, PLAIN)
     )

@@ -84,6 +84,24 @@ def test_stats_are_true_at_any_scale_with_no_float64(tmp_path):
     np.testing.assert_allclose(counted["count"] / bins["count"].sum(), np.divide(expected, 4096))
 
 
+@pytest.mark.parametrize("widest", ["float32", "float64"])
+def test_each_dtype_is_measured_as_it_is(widest, tmp_path):
+    tx, rng = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(1.0)), np.random.default_rng(0)
+    kinds = {"half": (300, "float16"), "brain": ((2, 3), "bfloat16"), "scalar": ((), widest)}
+    with jax.enable_x64(widest == "float64"), gw.watch(tmp_path, tx) as watcher:
+        grads = {n: rng.normal(size=shape).astype(kind) for n, (shape, kind) in kinds.items()}
+        watcher.jit(lambda grads: tx.update(grads, tx.init(grads), grads))(grads)
+    true = {name: np.abs(g.astype(np.float64)) for name, g in grads.items()}
+    total = np.linalg.norm(np.hstack([g.ravel() for g in true.values()]))
+    for at, factor, tolerance in [("raw", 1, 1e-6), ("applied", 1 / total, 1e-2)]:
+        table = gw.open_run(tmp_path).stats(at=at).set_index("variable")
+        for name, g in true.items():
+            found = table.loc[name, ["norm", "mean_abs", "max_abs"]].astype(float)
+            expected = np.array([np.linalg.norm(g), g.mean(), g.max()]) * factor
+            np.testing.assert_allclose(found, expected, tolerance)
+            assert table.weight_norm[name] == pytest.approx(np.linalg.norm(g), rel=1e-6)
+
+
 def test_a_restored_state_goes_on_at_its_step(tmp_path):
     tx, data = optax.inject_hyperparams(optax.adam)(0.01), loops.batches(5)
     _, saved, _ = loops.train(tx, data[:3], tmp_path, "eager")

@@ -1,7 +1,7 @@
 """Work that only some steps need. On a CPU it is in a branch.
 
 On any other device the host would have to wait for the branch's condition. So there it is done on
-every step, in the one pass that `totals` makes.
+every step, which `totals` keeps to one reduction of each array.
 """
 
 from collections.abc import Callable, Sequence

@@ -121,7 +121,7 @@ def _of_gradients(taps: Sequence[Source], dtype: Any) -> Array:
     return jnp.block([[totals(GRADIENT_STATS, tap, dtype), samples(tap, dtype)] for tap in taps])
 
 
-@functools.partial(jax.jit, static_argnums=3)  # type: ignore[untyped-decorator]
+@functools.partial(jax.jit, static_argnums=3)
 def _of_a_part(due: Array, failed: Array, taps: Sequence[Source], dtype: Any) -> Array:
     if len(taps) == 1 and taps[0].arrays:
         # No stage waits for all gradients, so neither may this. XLA has these norms already.

@@ -61,7 +61,15 @@ def judge(
     overflow: Array,
 ) -> Verdict:
     """A call that is held, or that overflowed under a loss scaler, counts neither way."""
-    verdict = _checked(layout, positions, reached, memory, overflow)
+    gather = layout.accumulation
+
+    def failure(stage: int) -> Array:
+        if gather is None or stage < gather:
+            return ~positions[stage].finite()
+        # A micro-batch must not reach the total, which is part of the optimizer's state.
+        return ~positions[gather].finite() | (reached(stage) & ~positions[stage].finite())
+
+    verdict = _checked(layout, failure, memory, overflow)
     parts, start = [verdict.memory], len(check_limits(layout.chain))
     for index, stage in enumerate(layout.chain):
         if not isinstance(stage, SkipSpikes):
@@ -80,24 +88,13 @@ def judge(
 
 
 def _checked(
-    layout: Layout,
-    positions: Sequence[Gradients],
-    reached: Callable[[int], Array],
-    memory: Array,
-    overflow: Array,
+    layout: Layout, failure: Callable[[int], Array], memory: Array, overflow: Array
 ) -> Verdict:
     """The verdict of the checks, with only their part of the memory."""
-    stages, gather = layout.stages_of(CheckGradient), layout.accumulation
+    stages = layout.stages_of(CheckGradient)
     if not stages:
         return Verdict(np.zeros(0, np.float32))
     held, streaks = is_holding(layout.chain, memory), memory[: len(stages)]
-
-    def failure(stage: int) -> Array:
-        if gather is None or stage < gather:
-            return ~positions[stage].finite()
-        # A micro-batch must not reach the total, which is part of the optimizer's state.
-        return ~positions[gather].finite() | (reached(stage) & ~positions[stage].finite())
-
     ignored = held | overflow
     failed = jnp.stack([failure(stage) for stage in stages]) & ~ignored
     streaks = jnp.where(failed, streaks + 1, jnp.where(ignored, streaks, 0))

@@ -1,9 +1,11 @@
-"""The arrays that are measured. Small ones are packed together, since XLA compiles a kernel for
-each op on each array, and a GPU launches it."""
+"""The arrays that are measured.
+
+Small ones are packed together, since XLA compiles a kernel for each array, and a GPU launches it.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -35,7 +37,13 @@ class Pack:
     @property
     def first_rows(self) -> Records:
         """Of each array, and then the number of rows."""
-        return _first_rows(self.sizes)
+        return np.append(0, np.maximum(-(-self.sizes // ROW), 1).cumsum())
+
+    def with_zeros_again(self) -> "Pack":
+        ends = np.repeat(self.first_rows[:-1] * ROW + self.sizes, np.diff(self.first_rows))
+        used = (ends - np.arange(len(ends)) * ROW).astype(np.int32)[:, None]
+        is_own = jax.lax.broadcasted_iota(np.int32, self.matrix.shape, 1) < used
+        return replace(self, matrix=jnp.where(is_own, self.matrix, 0))
 
 
 def split(source: Source, dtype: Any, most: int) -> tuple[list[Pack], dict[int, Array]]:
@@ -48,7 +56,8 @@ def split(source: Source, dtype: Any, most: int) -> tuple[list[Pack], dict[int, 
             new = new.astype(wide) - old.astype(wide)
         return measurable(new if source.factor is None else times(new, source.factor), dtype)
 
-    alone, by_dtype = {}, {}  # type: ignore[var-annotated]
+    alone: dict[int, Array] = {}
+    by_dtype: dict[object, list[int]] = {}
     for place, array in enumerate(arrays):
         if array.size > most:
             alone[place] = elements(array, less[place] if less else None)
@@ -58,14 +67,9 @@ def split(source: Source, dtype: Any, most: int) -> tuple[list[Pack], dict[int, 
     for places in by_dtype.values():
         sizes = np.array([arrays[place].size for place in places])
         new, old = (_packed([side[p] for p in places]) if side else None for side in (arrays, less))
-        matrix = elements(new, old)
-        if source.factor is not None:  # which may have made NaN of the padding
-            ends = np.repeat(_first_rows(sizes)[:-1] * ROW + sizes, np.diff(_first_rows(sizes)))
-            used = (ends - np.arange(len(ends)) * ROW).astype(np.int32)
-            matrix = jnp.where(
-                np.arange(ROW, dtype=np.int32) < jnp.asarray(used)[:, None], matrix, 0
-            )
-        packs.append(Pack(places, sizes, matrix))
+        pack = Pack(places, sizes, elements(new, old))
+        # A factor may have made NaN of the padding.
+        packs.append(pack if source.factor is None else pack.with_zeros_again())
     return packs, alone
 
 
@@ -73,10 +77,6 @@ def in_order(places: Sequence[Sequence[int]], tables: Sequence[Array]) -> Array:
     """The rows of all `tables`, by their places."""
     order, rows = np.argsort([place for some in places for place in some]), jnp.concatenate(tables)
     return rows.at[order].get(mode="promise_in_bounds") if (np.diff(order) < 0).any() else rows
-
-
-def _first_rows(sizes: Records) -> Records:
-    return np.append(0, np.maximum(-(-sizes // ROW), 1).cumsum())
 
 
 def _packed(arrays: Sequence[Array]) -> Array:

@@ -105,7 +105,7 @@ def _together(stats: Sequence[Stat], axis: int | None, arrays: Sequence[Array]) 
     return jax.tree.map(lambda *parts: jnp.hstack(parts), *each)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 2))  # type: ignore[untyped-decorator]
+@functools.partial(jax.jit, static_argnums=(0, 2))
 def _in_one_pass(stats: Sequence[Stat], array: Array, axes: Sequence[int]) -> Any:
     dtype, whole = array.dtype, np.dtype(f"int{8 * array.dtype.itemsize}")
     # Were they constants, XLA would square the elements first and scale them after.
@@ -130,12 +130,18 @@ def _in_one_pass(stats: Sequence[Stat], array: Array, axes: Sequence[int]) -> An
     return jax.lax.reduce(operands, zeros, combined, axes)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))  # type: ignore[untyped-decorator]
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _in_float64(stat: Stat, axis: int | None, arrays: Sequence[Array]) -> list[Array]:
     power = 2 if stat.total == "norm" else 1
+
+    def terms(array: Array) -> Array:
+        if stat.of == "weight" and power == 1:  # XLA would store a conversion with two readers
+            return stat.each(jnp, array).astype(np.float64)
+        wide = array.astype(np.float64)
+        return wide * wide if power == 2 else stat.each(jnp, wide)
+
     with jax.enable_x64():
-        wide = ((a if power == 2 else stat.each(jnp, a)).astype(np.float64) for a in arrays)
-        sums = jnp.hstack([jnp.sum(array * array if power == 2 else array, axis) for array in wide])
+        sums = jnp.hstack([jnp.sum(terms(array), axis) for array in arrays])
         units = (math.ldexp(1, sign * power * _shift(np.float32)) for sign in (-1, 0, 1))
         return [(sums * unit).astype(np.float32) for unit in units]
 
