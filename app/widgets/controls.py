@@ -59,7 +59,7 @@ def drill(names: Sequence[str], rows: Sequence[Row], parameter: str) -> None:
     """The ways into one of `rows`, and back out to all `names`."""
     groups = [row for row in rows if len(row.variables) > 1]
     if targets := [(printable(row.title), {parameter: _places(names, [row])}) for row in groups]:
-        url.jump("Drill down", "drill", targets, None, index=None, placeholder="Choose a row")
+        url.jump("Drill down", "drill", targets, None, placeholder="Choose a row")
     if url.span(parameter, range(len(names))):
         url.zoom_out("All layers", parameter)
 

@@ -37,12 +37,9 @@ def pick_run(library: Library, place: DeltaGenerator) -> str | None:
         name = st.session_state["first-run"] = listing.names[0]
     url.imply_run(name)
     if listing.names:
-        place.selectbox(
-            "Run",
-            index=None if name is None else 0,
-            format_func=printable,
-            **url.bound("run", name, _switch_run, listing.names),
-        )
+        with place:
+            state = url.bound("run", name, _switch_run, listing.names)
+            url.select("Run", state, format_func=printable)
     return name
 
 

@@ -107,8 +107,20 @@ def choice(
 ) -> str:
     """A select box for one parameter. Its options are never read as Markdown."""
     value = text(name) if text(name) in options else options[0]
-    st.selectbox(label, format_func=shown_as, help=help, **bound(name, value, options=options))
+    select(label, bound(name, value, options=options), format_func=shown_as, help=help)
     return value
+
+
+def select(label: str, state: Mapping[str, Any], **options: Any) -> None:
+    """A select box, from what `bound` gives.
+
+    A slow browser may first draw it from a later redraw, which sends only its default. So that
+    must be its value too, or the default would come back as a choice.
+    """
+    value, offered = st.session_state[state["key"]], list(state["options"])
+    st.selectbox(
+        label, index=offered.index(value) if value in offered else None, **state, **options
+    )
 
 
 def jump(
@@ -116,7 +128,7 @@ def jump(
 ) -> None:
     """A select box whose options each set several parameters."""
     state = bound(name, chosen, lambda index: update(**targets[index][1]), range(len(targets)))
-    st.selectbox(label, format_func=lambda index: targets[index][0], **state, **options)
+    select(label, state, format_func=lambda index: targets[index][0], **options)
 
 
 def at_step(step: int, attempt: int) -> dict[str, Value]:

@@ -18,9 +18,6 @@ def test_runs_are_sorted_ticked_and_compared(visitor, folder):
     expect(page.get_by_test_id("stProgress")).to_have_count(0, timeout=5 * PATIENCE)
     rows = page.locator("[role=grid] tbody tr")
     expect(rows.first).to_contain_text(name(2))
-    # A slow browser that loads while rows are still filling in can show "Sort by" at its default.
-    page.reload()
-    visitor.arrives_at("Runs")
     for row, link in enumerate(["Open the run", "Compare 2 runs"]):
         visitor.settles()
         page.locator(".dvn-scroller").click(position={"x": 16, "y": 50 + 35 * row}, delay=100)
