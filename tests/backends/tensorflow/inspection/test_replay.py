@@ -10,7 +10,7 @@ import tensorflow as tf
 from keras import layers
 
 import gradwatch as gw
-from gradwatch.backends.tensorflow.inspection import blame, latch, replay
+from gradwatch.backends.tensorflow.inspection import backlog, blame, latch, replay
 from tests.backends import models as m
 from tests.backends.tensorflow.inspection.answers import (
     AT,
@@ -197,7 +197,9 @@ def test_a_loop_that_is_not_wrapped_is_told_the_line_to_add(tmp_path):
     assert "watcher.wrap(train_step)" in finding.advice
 
 
-def test_a_wrapped_loop_keeps_the_arguments_of_its_step(tmp_path):
+@pytest.mark.parametrize("room", [1, 10_000])
+def test_a_wrapped_loop_keeps_the_arguments_of_its_step(tmp_path, monkeypatch, room):
+    monkeypatch.setattr(backlog, "_MOST_BYTES", room)
     model, optimizer = rooted(), keras.optimizers.SGD()
     with gw.watch(tmp_path, optimizer, model=model) as watcher:
         loop(model, optimizer, watcher)
