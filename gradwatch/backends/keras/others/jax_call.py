@@ -9,8 +9,8 @@ import keras
 
 from gradwatch.backends.jax.step.details import Change
 from gradwatch.backends.jax.step.gradients import distinct
-from gradwatch.backends.jax.step.sources import times
 from gradwatch.backends.jax.step.layout import Layout
+from gradwatch.backends.jax.step.sources import times
 from gradwatch.backends.jax.step.step import Applied, Gathering, Handover
 from gradwatch.backends.keras.aliases import Optimizer, Variable
 from gradwatch.backends.keras.others import internals, optimizers
