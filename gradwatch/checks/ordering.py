@@ -150,8 +150,9 @@ def _cause(effect: Finding, findings: list[Finding]) -> int | None:
     """The index of the nearest finding that can have brought `effect` about."""
     if _is_set_up(effect):
         return None
-    candidates = [index for index, cause in enumerate(findings) if _can_cause(cause, effect)]
-    return candidates[-1] if candidates else None
+    kinds = causes_of(effect.kind)
+    likely = (i for i, cause in enumerate(findings) if cause.kind in kinds or _is_set_up(cause))
+    return max((index for index in likely if _can_cause(findings[index], effect)), default=None)
 
 
 def _can_cause(cause: Finding, effect: Finding) -> bool:

@@ -131,7 +131,8 @@ class Library:
                 # Storage that does not answer has not lost its runs.
                 gone = isinstance(error, FileNotFoundError)
                 waiting = f"{folder} does not exist yet. If that is the right path, a {_WAITING}"
-                listing.problems.append(waiting if gone else str(error))
+                is_awaited = gone and not unknown_home(folder)
+                listing.problems.append(waiting if is_awaited else str(error))
                 listing.paths.update({} if gone else self._last_listed[folder])
                 continue
             self._last_listed[folder] = {}
