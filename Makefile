@@ -14,9 +14,10 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 # On the lowest version of each dependency that pyproject.toml allows. An old Keras cannot load a
-# new one's saved models.
+# new one's saved models, and `make test` has tried the recorder alone.
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/python -m pytest tests/test_versions.py tests/release -k 'not saved_schedules' $(ARGS)
+	$(OLDEST)/bin/python -m pytest tests/test_versions.py tests/release \
+		-k 'not saved_schedules and not recorder_alone' $(ARGS)
 
 # With this machine's own Python and packages, so it needs no network and no TensorFlow.
 test-gpu:

@@ -7,11 +7,8 @@ from suite.scoring import evaluate
 
 CASES = {case.name: case for case in tuning.FAULTY + tuning.HEALTHY}
 QUICK = [
-    *("sigmoid_8", "large_weights", "adam_rate_1", "sgd_rate_tiny", "negative_bias", "rounding"),
-    *("root_of_zero", "unscaled_batch", "tight_clip", "adam_and_scale", "float16_range"),
-    *("linear_into_batch_norm", "attention_text", "large_embedding", "zero_head", "unfreezing"),
-    *("float16_overflow", "warm_up_and_cosine", "large_targets", "five_steps", "wasserstein_gan"),
-    *("weights_of_one", "heavy_penalty"),
+    *("sigmoid_8", "sgd_rate_tiny", "negative_bias", "rounding", "root_of_zero", "unscaled_batch"),
+    *("tight_clip", "adam_and_scale", "linear_into_batch_norm", "zero_head", "five_steps"),
 ]
 
 
