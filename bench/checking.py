@@ -14,7 +14,7 @@ import numpy as np
 import gradwatch as gw
 from bench.table import Clock, Row, at_most, main, ratios, spread, take_turns
 from gradwatch.live.follower import Follower
-from gradwatch.recording.checker import Checker
+from gradwatch.recording.reacting.checker import Checker
 from tests.synthetic import Attempt, steady
 
 # Variables, and steps a second.

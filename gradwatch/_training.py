@@ -15,9 +15,9 @@ from gradwatch.causes.finding import Finding
 from gradwatch.chain.arrays import Array
 from gradwatch.chain.processors import GradientProcessor, GradsAndVars, check_processors
 from gradwatch.chain.wrappers import Accumulate, AfterUpdate
-from gradwatch.recording.folders import run_folder
-from gradwatch.recording.forwarding.trackers import LogTo
-from gradwatch.recording.recorder import Options
+from gradwatch.recording.options import Options
+from gradwatch.recording.reacting.forwarding.trackers import LogTo
+from gradwatch.recording.writing.folders import run_folder
 
 _Same = TypeVar("_Same")
 # The arguments of `watch` that only one framework has.

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradwatch.events.inspections import Head, LayerOutput, Origin, Probe, Replay
-from gradwatch.recording.summaries import summarise
+from gradwatch.recording.measuring.summaries import summarise
 from tests.synthetic import Attempt, steady
 
 STEPS = 300

@@ -1,4 +1,4 @@
-"""The other end of `recording/checker.py`. Each request and reply is a pickle.
+"""The other end of `recording/reacting/checker.py`. Each request and reply is a pickle.
 
 A request is `(folder, first_step)`, or None once training has ended. A reply is a finding, the
 text of a warning, or None after the last check.

@@ -14,7 +14,7 @@ from gradwatch.events.block import STEP, UNKNOWN, Outcome, Records
 from gradwatch.events.inspections import Origin
 from gradwatch.events.manifest import Audit
 from gradwatch.recording.backend import LEAST_SCALE, Backend
-from gradwatch.recording.blocks import Steps
+from gradwatch.recording.writing.blocks import Steps
 
 # A lasting NaN must not cost a pass over the weights on every drain.
 _SECONDS_BETWEEN_AUDITS = 30

@@ -3,7 +3,7 @@
 A *call* is one call of the optimizer. A backend counts them from 0, and the host numbers the steps.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -14,7 +14,6 @@ from gradwatch.chain.plan import make_plan
 from gradwatch.chain.processors import GradientProcessor
 from gradwatch.events.block import Floats, Records
 from gradwatch.events.manifest import Audit, Manifest, OptimizerInfo, Tap, VariableInfo
-from gradwatch.recording.workers import Store
 
 # One for each call. What a call does not have, such as a loss scale, is NaN.
 FACTS = np.dtype(
@@ -60,6 +59,14 @@ class Rows:
     # [detail calls, tapped positions, variables, columns].
     gradients: Floats
     summaries: Sequence[Summary] = ()
+
+
+class Store(NamedTuple):
+    """The key-value store through which several workers found each other."""
+
+    set: Callable[[str, str], object]
+    # Waits for a key for that many seconds, and then raises.
+    get: Callable[[str, float], str]
 
 
 class Backend(Protocol):

@@ -7,10 +7,10 @@ from typing import Literal
 
 from gradwatch.causes.finding import Finding
 from gradwatch.chain.processors import GradientProcessor, check_processors
-from gradwatch.recording.folders import run_folder
-from gradwatch.recording.forwarding.trackers import LogTo
-from gradwatch.recording.recorder import Options
+from gradwatch.recording.options import Options
+from gradwatch.recording.reacting.forwarding.trackers import LogTo
 from gradwatch.recording.session import Session
+from gradwatch.recording.writing.folders import run_folder
 
 
 class Callback:

@@ -16,7 +16,8 @@ from gradwatch.events.block import Records
 from gradwatch.events.inspections import Cut, Origin, Probe, Replay
 from gradwatch.events.untrusted import printable
 from gradwatch.recording.alarms import Failure
-from gradwatch.recording.recorder import Options, Recorder
+from gradwatch.recording.options import Options
+from gradwatch.recording.recorder import Recorder
 
 MOST_REPLAYS = 3
 

@@ -1,64 +1,24 @@
 """Writes one backend's rows to one run. Its session calls it."""
 
-import inspect
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
-from gradwatch.causes.finding import Finding
-from gradwatch.chain import arguments
 from gradwatch.chain.dialects import dialect_for
 from gradwatch.events.inspections import Inspection
 from gradwatch.events.manifest import Audit
 from gradwatch.events.records.writer import EventWriter
 from gradwatch.recording.alarms import Alarms
-from gradwatch.recording.attempts import Trainee, locate
 from gradwatch.recording.backend import Backend, Rows
-from gradwatch.recording.blocks import Steps, assemble
-from gradwatch.recording.forwarding.trackers import LogTo, check_log_to
 from gradwatch.recording.metrics import HeldMetrics
-from gradwatch.recording.outputs import print_gradients, write_summaries
+from gradwatch.recording.options import Options
 from gradwatch.recording.step_info import StepInfo, annotate
-
-
-@dataclass
-class Options:
-    """The arguments that the callback and `watch` share."""
-
-    detail_every: int = 10
-    initial_step: int | None = None
-    verbose: bool = True
-    probe_every: int | None = 500
-    replay: bool = True
-    save_batch: bool = False
-    numbered: bool = False
-    on_finding: Callable[[Finding], object] | None = None
-    stop_on: Literal["warning", "error"] | None = None
-    log_to: LogTo | None = None
-
-    def __post_init__(self) -> None:
-        self.detail_every = arguments.whole(self.detail_every, "detail_every")
-        if self.initial_step is not None:
-            self.initial_step = arguments.whole(self.initial_step, "initial_step", minimum=0)
-        if self.probe_every is not None:
-            self.probe_every = arguments.whole(self.probe_every, "probe_every")
-        if self.save_batch and not self.replay:
-            raise ValueError("save_batch writes the batch that replay keeps: leave replay on.")
-        if self.on_finding is not None:
-            arguments.function(self.on_finding, "on_finding")
-        if self.stop_on is not None:
-            arguments.one_of(self.stop_on, ("warning", "error"), "stop_on")
-        if self.log_to is not None:
-            check_log_to(self.log_to)
-        if any(map(inspect.iscoroutinefunction, (self.on_finding, self.log_to))):
-            raise TypeError(
-                "on_finding and log_to are called on a thread with no event loop. "
-                "Pass a plain function, which may call asyncio.run."
-            )
+from gradwatch.recording.writing.attempts import Trainee, locate
+from gradwatch.recording.writing.blocks import Steps, assemble
+from gradwatch.recording.writing.outputs import print_gradients, write_summaries
 
 
 class Recorder:

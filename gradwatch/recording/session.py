@@ -12,13 +12,14 @@ from gradwatch.chain.problems import NonFiniteGradientError, warn
 from gradwatch.events.block import UNKNOWN
 from gradwatch.recording.backend import Backend
 from gradwatch.recording.drain import Drain
-from gradwatch.recording.folders import check_writable, claimed, numbered_folder
 from gradwatch.recording.inspections import Inspections, Inspector
 from gradwatch.recording.metrics import Fetch, as_floats, single_numbers
-from gradwatch.recording.reactions import Reactions
-from gradwatch.recording.recorder import Options, Recorder
+from gradwatch.recording.options import Options
+from gradwatch.recording.reacting.reactions import Reactions
+from gradwatch.recording.reacting.workers import STEPS_BETWEEN_TURNS
+from gradwatch.recording.recorder import Recorder
 from gradwatch.recording.step_info import StepSource
-from gradwatch.recording.workers import STEPS_BETWEEN_TURNS
+from gradwatch.recording.writing.folders import check_writable, claimed, numbered_folder
 
 
 class Session:

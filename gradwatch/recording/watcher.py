@@ -14,7 +14,7 @@ from gradwatch.causes.finding import Finding
 from gradwatch.chain.arrays import Array
 from gradwatch.events.block import UNKNOWN
 from gradwatch.recording.backend import Backend
-from gradwatch.recording.recorder import Options
+from gradwatch.recording.options import Options
 from gradwatch.recording.session import Session
 from gradwatch.recording.step_info import StepInfo
 

@@ -5,7 +5,7 @@ import pytest
 
 from gradwatch.causes.set_up import mistakes
 from gradwatch.events.inspections import Head, LayerOutput, Probe
-from gradwatch.recording.summaries import summarise
+from gradwatch.recording.measuring.summaries import summarise
 
 RANDOM = np.random.default_rng(0)
 LOGITS = RANDOM.normal(size=(32, 4))

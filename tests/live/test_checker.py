@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gradwatch as gw
-from gradwatch.recording.checker import Checker
+from gradwatch.recording.reacting.checker import Checker
 from suite.replaying import replay
 from tests.synthetic import Attempt, steady
 

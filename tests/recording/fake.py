@@ -10,7 +10,7 @@ from gradwatch.events.block import HISTOGRAM_BINS, Outcome
 from gradwatch.events.manifest import Audit, OptimizerInfo, VariableInfo
 from gradwatch.events.stats import GRADIENT_STATS, WEIGHT_STATS
 from gradwatch.recording.backend import FACTS, Rows, make_manifest
-from gradwatch.recording.recorder import Options
+from gradwatch.recording.options import Options
 from gradwatch.recording.session import Session
 from gradwatch.recording.step_info import StepInfo
 

@@ -5,7 +5,7 @@ import threading
 from unittest import mock
 
 from gradwatch.causes.finding import Finding
-from gradwatch.recording import reactions
+from gradwatch.recording.reacting import reactions
 
 SPIKE = Finding("spike", "warning", ["a/bias"], 1, "The norm leapt.", "Clip it.")
 NAN = Finding("non_finite", "error", ["a/bias"], 2, "It is NaN.", "Look.")

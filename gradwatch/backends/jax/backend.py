@@ -17,10 +17,9 @@ from gradwatch.chain.processors import GradientProcessor
 from gradwatch.events.block import Floats, Records
 from gradwatch.events.manifest import Audit, Manifest, OptimizerInfo
 from gradwatch.events.stats import WEIGHT_STATS
-from gradwatch.recording.backend import Rows, make_manifest
-from gradwatch.recording.pace import BUDGET, FAILURES_IN_DETAIL, STEPS_TO_REGAIN_ONE
-from gradwatch.recording.samples import GRADIENT_WIDTH
-from gradwatch.recording.workers import Store
+from gradwatch.recording.backend import Rows, Store, make_manifest
+from gradwatch.recording.measuring.pace import BUDGET, FAILURES_IN_DETAIL, STEPS_TO_REGAIN_ONE
+from gradwatch.recording.measuring.samples import GRADIENT_WIDTH
 
 
 class JaxBackend:

@@ -17,7 +17,7 @@ from gradwatch.backends.jax.compiling import Compiled, Recording
 from gradwatch.backends.jax.inspection.inspector import Inspector
 from gradwatch.chain.arrays import Array
 from gradwatch.recording import watcher
-from gradwatch.recording.recorder import Options
+from gradwatch.recording.options import Options
 
 _copy = jax.jit(jnp.copy)  # which takes the host far less time than `jnp.copy` itself
 

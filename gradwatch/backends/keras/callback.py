@@ -13,7 +13,7 @@ from gradwatch.backends.keras.fit_frame import FitFrame
 from gradwatch.backends.patches import Patches
 from gradwatch.chain.problems import OPEN_BARS
 from gradwatch.recording.callback import Callback
-from gradwatch.recording.recorder import Options
+from gradwatch.recording.options import Options
 
 
 class GradWatch(Callback, keras.callbacks.Callback):  # type: ignore[misc]

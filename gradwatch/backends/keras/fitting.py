@@ -20,7 +20,7 @@ from gradwatch.backends.tensorflow.optimizers import support
 from gradwatch.backends.tensorflow.step.state import Settings
 from gradwatch.chain.processors import GradientProcessor
 from gradwatch.events.block import UNKNOWN
-from gradwatch.recording.recorder import Options
+from gradwatch.recording.options import Options
 from gradwatch.recording.session import Session
 
 _UNUSED = (

@@ -24,8 +24,7 @@ from gradwatch.chain.equality import same_chain
 from gradwatch.chain.problems import warn
 from gradwatch.chain.processors import CheckGradient, GradientProcessor
 from gradwatch.events.manifest import Audit, Manifest, VariableInfo
-from gradwatch.recording.backend import Rows, make_manifest
-from gradwatch.recording.workers import Store
+from gradwatch.recording.backend import Rows, Store, make_manifest
 
 
 @contextlib.contextmanager

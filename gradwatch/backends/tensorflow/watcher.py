@@ -19,7 +19,7 @@ from gradwatch.backends.tensorflow.optimizers import support
 from gradwatch.backends.tensorflow.stale import retrace
 from gradwatch.backends.tensorflow.step.state import Settings
 from gradwatch.recording import watcher
-from gradwatch.recording.recorder import Options
+from gradwatch.recording.options import Options
 from gradwatch.recording.session import Session
 
 P = ParamSpec("P")

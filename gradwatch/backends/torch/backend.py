@@ -24,7 +24,7 @@ from gradwatch.chain.problems import warn
 from gradwatch.chain.processors import SkipSpikes
 from gradwatch.events.manifest import Audit
 from gradwatch.recording.backend import Rows
-from gradwatch.recording.user_stage import UserStage
+from gradwatch.recording.measuring.user_stage import UserStage
 
 # The updates that each optimizer was seen to make, for those that keep no count.
 _ITERATIONS: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()

@@ -16,8 +16,8 @@ from gradwatch.events.block import ABSENT, Floats, Outcome, Records
 from gradwatch.events.manifest import Manifest, OptimizerInfo, VariableInfo
 from gradwatch.events.stats import GRADIENT_STATS, STATS, WEIGHT_STATS
 from gradwatch.recording.backend import FACTS, Rows, Summary, make_manifest
-from gradwatch.recording.samples import GRADIENT_WIDTH
-from gradwatch.recording.user_stage import UserStage, changed
+from gradwatch.recording.measuring.samples import GRADIENT_WIDTH
+from gradwatch.recording.measuring.user_stage import UserStage, changed
 
 _LARGEST = GRADIENT_STATS.index(STATS["max_abs"])
 

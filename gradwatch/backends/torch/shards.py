@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradwatch.backends.torch import internals
-from gradwatch.recording.workers import Store
+from gradwatch.recording.backend import Store
 
 # The process groups that a tensor is split over. None for a plain one.
 Groups = tuple[object, ...]

@@ -17,7 +17,7 @@ from gradwatch.backends.torch.inspection.rerun.calls import Step
 from gradwatch.backends.torch.pausing import is_paused
 from gradwatch.backends.torch.rows import as_floats
 from gradwatch.recording import watcher
-from gradwatch.recording.recorder import Options
+from gradwatch.recording.options import Options
 
 P = ParamSpec("P")
 Result = TypeVar("Result")

@@ -16,7 +16,7 @@ from flax import nnx
 from flax.training.train_state import TrainState
 
 import gradwatch as gw
-from gradwatch.recording.samples import spread
+from gradwatch.recording.measuring.samples import spread
 from gradwatch.runs.overview import outline, probes
 from tests.backends.jax import loops
 

@@ -11,7 +11,7 @@ import torch
 import gradwatch as gw
 import gradwatch.lightning
 import gradwatch.transformers
-from gradwatch.recording.forwarding import backlog, forwarder, trackers
+from gradwatch.recording.reacting.forwarding import backlog, forwarder, trackers
 from tests.backends.torch import loops as m
 from tests.backends.torch.test_trainers import Module, fit, gpt2
 from tests.recording import fake

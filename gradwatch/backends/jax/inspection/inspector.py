@@ -16,7 +16,7 @@ from gradwatch.chain.arrays import Array
 from gradwatch.events.block import Records
 from gradwatch.events.inspections import Cut, Probe, Values
 from gradwatch.recording.inspections import Replayed
-from gradwatch.recording.summaries import summarise
+from gradwatch.recording.measuring.summaries import summarise
 
 # A probe summarises as many rows as make up this many elements.
 _MOST_PROBED = 1 << 20

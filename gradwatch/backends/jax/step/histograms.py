@@ -12,7 +12,7 @@ from gradwatch.backends.jax.step import sources as s
 from gradwatch.chain.arrays import Array
 from gradwatch.events.block import HISTOGRAM_BINS, HISTOGRAM_SAMPLE
 from gradwatch.recording.backend import SUMMARY_BUCKETS
-from gradwatch.recording.samples import spread, stride_in
+from gradwatch.recording.measuring.samples import spread, stride_in
 
 # The top exponent of a histogram of nothing but zeros.
 _LEAST_EXPONENT = -1022

@@ -15,7 +15,7 @@ from gradwatch.chain.arrays import Array
 from gradwatch.events.block import ABSENT, HISTOGRAM_BINS, Floats, Records
 from gradwatch.events.stats import GRADIENT_STATS, WEIGHT_STATS
 from gradwatch.recording.backend import FACTS, Summary
-from gradwatch.recording.samples import GRADIENT_WIDTH
+from gradwatch.recording.measuring.samples import GRADIENT_WIDTH
 
 WHOLE_FACTS = ("iterations_before", "iterations", "outcome", "check", "streak", "tripped")
 REAL_FACTS = ("learning_rate", "loss_scale")

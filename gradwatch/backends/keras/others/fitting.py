@@ -18,7 +18,7 @@ from gradwatch.chain.arrays import Array
 from gradwatch.chain.problems import warn
 from gradwatch.events.block import UNKNOWN
 from gradwatch.recording.backend import Backend
-from gradwatch.recording.recorder import Options
+from gradwatch.recording.options import Options
 from gradwatch.recording.session import Session
 from gradwatch.recording.step_info import StepInfo
 from gradwatch.recording.watcher import HeldSteps

@@ -25,7 +25,7 @@ from gradwatch.chain.wrappers import Accumulate, OwnClip
 from gradwatch.events.block import Outcome, Records
 from gradwatch.events.manifest import Audit
 from gradwatch.recording.backend import Rows
-from gradwatch.recording.user_stage import UserStage
+from gradwatch.recording.measuring.user_stage import UserStage
 
 
 class _Pipeline(Pipeline):

@@ -23,7 +23,7 @@ from gradwatch.chain import processors as p
 from gradwatch.events.manifest import Manifest
 from gradwatch.events.stats import WEIGHT_STATS
 from gradwatch.recording.backend import FACTS, Rows, Summary
-from gradwatch.recording.samples import GRADIENT_WIDTH, SUMMARY_WIDTH
+from gradwatch.recording.measuring.samples import GRADIENT_WIDTH, SUMMARY_WIDTH
 
 _FACTS = FACTS.names or ()
 _RING_BYTES = 8 << 20

@@ -1,11 +1,11 @@
-"""`gradwatch.recording.pace`, inside the step. Subsets that take turns each have their own."""
+"""`gradwatch.recording.measuring.pace`, inside the step. Subsets that take turns each have their own."""
 
 import tensorflow as tf
 
 from gradwatch.backends.tensorflow.aliases import Effects
 from gradwatch.backends.tensorflow.conditions import Condition, both, choose, operations
 from gradwatch.backends.tensorflow.memory import Memory
-from gradwatch.recording.pace import BUDGET, FAILURES_IN_DETAIL, STEPS_TO_REGAIN_ONE
+from gradwatch.recording.measuring.pace import BUDGET, FAILURES_IN_DETAIL, STEPS_TO_REGAIN_ONE
 
 _FULL_CREDIT = BUDGET * STEPS_TO_REGAIN_ONE
 _NEVER = -1

@@ -11,7 +11,7 @@ from gradwatch.backends.tensorflow.aliases import Nested
 from gradwatch.backends.tensorflow.inspection.listening import LayerCall
 from gradwatch.backends.tensorflow.names import backing
 from gradwatch.events.inspections import LayerOutput
-from gradwatch.recording.summaries import number
+from gradwatch.recording.measuring.summaries import number
 
 _BY_OP = {
     **{op: op.lower() for op in ("Relu", "Relu6", "Sigmoid", "Tanh", "Softmax", "Softplus", "Elu")},

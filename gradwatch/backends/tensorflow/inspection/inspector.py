@@ -25,7 +25,7 @@ from gradwatch.backends.tensorflow.names import Names, backing, weights_of
 from gradwatch.backends.tensorflow.optimizers.adapter import innermost
 from gradwatch.events.inspections import Cut, Origin, Probe
 from gradwatch.recording.inspections import Replayed
-from gradwatch.recording.summaries import number
+from gradwatch.recording.measuring.summaries import number
 
 # Seeds, counters and the like, which a step changes before anything is known to have failed.
 _SMALL_STATE = 1 << 16

@@ -24,7 +24,7 @@ from gradwatch.backends.tensorflow.inspection.listening import Heard
 from gradwatch.backends.tensorflow.inspection.tracing import located
 from gradwatch.events.block import Records
 from gradwatch.events.inspections import Head, LayerOutput, Origin, Probe, Values
-from gradwatch.recording.summaries import constant_guess, number, summarise
+from gradwatch.recording.measuring.summaries import constant_guess, number, summarise
 
 SECONDS = 30.0
 # Of a larger tensor, only the first rows go to the host.

@@ -16,7 +16,7 @@ from gradwatch.backends.tensorflow.stats.sizes import is_large_table
 from gradwatch.backends.tensorflow.stats.totals import total, totals
 from gradwatch.events.block import ABSENT, HISTOGRAM_BINS, HISTOGRAM_SAMPLE
 from gradwatch.events.stats import GRADIENT_STATS, STATS
-from gradwatch.recording.samples import GRADIENT_WIDTH, spread
+from gradwatch.recording.measuring.samples import GRADIENT_WIDTH, spread
 
 _NORM_AND_DETAILS = (replace(STATS["norm"], total="norm"), *GRADIENT_STATS)
 # Among a histogram's columns, which start with the top exponent.

@@ -10,7 +10,7 @@ from gradwatch.backends.tensorflow.gradients.bundles import Bundles, fill_in
 from gradwatch.backends.tensorflow.gradients.measured import Gradients
 from gradwatch.backends.tensorflow.stats.details import detail_elements, sample
 from gradwatch.recording.backend import SUMMARY_BUCKETS
-from gradwatch.recording.samples import SUMMARY_WIDTH
+from gradwatch.recording.measuring.samples import SUMMARY_WIDTH
 
 
 def summary_rows(grads: Gradients, names: Sequence[str]) -> tf.Tensor:

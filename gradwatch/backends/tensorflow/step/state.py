@@ -15,7 +15,7 @@ from gradwatch.backends.tensorflow.step.guard import Guard
 from gradwatch.backends.tensorflow.step.spikes import spike_memory
 from gradwatch.chain import processors as p
 from gradwatch.chain.wrappers import Accumulate
-from gradwatch.recording.recorder import Options
+from gradwatch.recording.options import Options
 
 # Eager training may call the optimizer with ever new subsets, each with its own buffer.
 _MOST_BUFFERS = 32

@@ -18,7 +18,7 @@ from gradwatch.backends.torch.inspection.sites import run_step
 from gradwatch.chain.problems import warn
 from gradwatch.events.inspections import Cut, Probe
 from gradwatch.recording.inspections import Replayed
-from gradwatch.recording.recorder import Options
+from gradwatch.recording.options import Options
 from gradwatch.recording.session import Session
 
 # Of one step's micro-batches.

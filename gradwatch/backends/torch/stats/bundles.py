@@ -17,7 +17,7 @@ from gradwatch.backends.torch.stats.tensors import fetched
 from gradwatch.backends.torch.stats.totals import combine, real, totals
 from gradwatch.events.block import HISTOGRAM_SAMPLE, Floats
 from gradwatch.events.stats import Stat
-from gradwatch.recording import samples
+from gradwatch.recording.measuring import samples
 
 
 @dataclass(frozen=True)

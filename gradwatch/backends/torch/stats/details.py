@@ -13,7 +13,7 @@ from gradwatch.backends.torch.stats.gradients import Gradients
 from gradwatch.backends.torch.stats.tensors import fetched
 from gradwatch.events.block import ABSENT, Floats
 from gradwatch.events.stats import GRADIENT_STATS, STATS, WEIGHT_STATS, Stat
-from gradwatch.recording import samples
+from gradwatch.recording.measuring import samples
 
 # A sparse gradient up to this size is simply made dense. A larger one's table is never copied.
 _LARGE_TABLE = 1 << 16

@@ -18,7 +18,7 @@ from gradwatch.chain.advice import Chain
 from gradwatch.chain.plan import Stage
 from gradwatch.chain.problems import warn
 from gradwatch.events.block import Outcome
-from gradwatch.recording.pace import Pace
+from gradwatch.recording.measuring.pace import Pace
 
 _Measured = TypeVar("_Measured")
 

@@ -21,7 +21,7 @@ from gradwatch.chain.problems import warn
 from gradwatch.chain.wrappers import OwnClip
 from gradwatch.events.block import Outcome
 from gradwatch.recording.backend import LEAST_SCALE
-from gradwatch.recording.user_stage import UserStage
+from gradwatch.recording.measuring.user_stage import UserStage
 
 _NO_BACKWARD = (
     "gradwatch saw no backward pass before optimizer.step(), so `raw` is what the optimizer was "

@@ -18,7 +18,7 @@ from gradwatch.backends.torch.inspection.rerun.calls import Step
 from gradwatch.backends.torch.rows import as_floats
 from gradwatch.chain.advice import Chain
 from gradwatch.recording.callback import Callback
-from gradwatch.recording.recorder import Options
+from gradwatch.recording.options import Options
 from gradwatch.recording.session import Session
 from gradwatch.recording.step_info import StepInfo
 from gradwatch.recording.watcher import HeldSteps

@@ -18,7 +18,7 @@ from gradwatch.backends.torch.pausing import is_paused
 from gradwatch.backends.torch.trainers.fitting import TrainerCallback, replaced
 from gradwatch.backends.torch.trainers.metrics import CallbackMetrics
 from gradwatch.chain.wrappers import OwnClip
-from gradwatch.recording.user_stage import UserStage
+from gradwatch.recording.measuring.user_stage import UserStage
 
 Trainer = Any
 # Lightning comes under two names, and each takes only callbacks of its own class.

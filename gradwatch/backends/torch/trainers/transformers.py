@@ -17,7 +17,7 @@ from gradwatch.backends.torch.trainers import fitting
 from gradwatch.chain.wrappers import OwnClip
 from gradwatch.events.block import UNKNOWN
 from gradwatch.recording.frames import Running
-from gradwatch.recording.user_stage import UserStage
+from gradwatch.recording.measuring.user_stage import UserStage
 
 
 class GradWatch(fitting.TrainerCallback, TrainerCallback):  # type: ignore[misc]

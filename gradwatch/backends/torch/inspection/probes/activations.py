@@ -9,7 +9,7 @@ from torch.nn import Module
 
 from gradwatch.backends.torch.inspection.nests import local, to_numpy
 from gradwatch.events.inspections import LayerOutput, Values
-from gradwatch.recording.summaries import number, summarise
+from gradwatch.recording.measuring.summaries import number, summarise
 
 # The middle of each activation's range, and how far from that its slope is under 2% of its most.
 _FLAT_BEYOND = {"tanh": (0.0, 0.99), "sigmoid": (0.5, 0.495), "hard_sigmoid": (0.5, 0.495)}

@@ -17,7 +17,7 @@ from gradwatch.backends.torch.inspection.probes.activations import (
 from gradwatch.backends.torch.inspection.probes.traces import Trace, Traces
 from gradwatch.backends.torch.inspection.sites import located, site_here
 from gradwatch.events.inspections import Head, Origin
-from gradwatch.recording.summaries import constant_guess, number
+from gradwatch.recording.measuring.summaries import constant_guess, number
 
 # The name, and whether it takes logits.
 _LOSSES: dict[str, tuple[str, bool | None]] = {

@@ -19,7 +19,7 @@ from gradwatch.backends.torch.inspection.probes.activations import (
 from gradwatch.backends.torch.inspection.probes.attention import largest_logit
 from gradwatch.backends.torch.inspection.probes.traces import Trace, Traces, weights_in
 from gradwatch.events.inspections import LayerOutput, Values
-from gradwatch.recording.summaries import number
+from gradwatch.recording.measuring.summaries import number
 
 # The activations whose units can get stuck.
 _DYING, _FLATTENING = ("relu", "relu6"), ("sigmoid", "tanh")

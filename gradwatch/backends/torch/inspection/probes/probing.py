@@ -20,7 +20,7 @@ from gradwatch.backends.torch.inspection.rerun.sandbox import undone
 from gradwatch.backends.torch.inspection.scene import Scene
 from gradwatch.backends.torch.inspection.sites import run_step
 from gradwatch.events.inspections import Cut, Probe
-from gradwatch.recording.summaries import number
+from gradwatch.recording.measuring.summaries import number
 
 _MOMENTS = ("exp_avg_sq", "square_avg")
 _MOMENT_SAMPLE = 16

@@ -10,8 +10,8 @@ import numpy as np
 from gradwatch.causes.finding import Finding
 from gradwatch.events.block import ABSENT, Floats, Records
 from gradwatch.events.tags import PLUGIN
-from gradwatch.recording.blocks import Steps
-from gradwatch.recording.user_stage import changed
+from gradwatch.recording.measuring.user_stage import changed
+from gradwatch.recording.writing.blocks import Steps
 
 _PEAKED = ("global_norm", "applied_norm", "update_ratio")
 _METRICS = (*_PEAKED, "clipped_share")

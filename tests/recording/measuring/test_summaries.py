@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from gradwatch.recording.summaries import constant_guess, summarise
+from gradwatch.recording.measuring.summaries import constant_guess, summarise
 
 RANDOM = np.random.default_rng(0)
 

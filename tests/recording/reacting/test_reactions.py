@@ -14,8 +14,8 @@ import tqdm
 
 import gradwatch as gw
 from gradwatch.chain.problems import tell
-from gradwatch.recording import reactions, workers
-from gradwatch.recording.recorder import Options
+from gradwatch.recording.options import Options
+from gradwatch.recording.reacting import reactions, workers
 from tests.recording.fake import Fake, train, watching
 from tests.recording.findings import NAN, SPIKE, Listener, scripted
 

@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from typing import Any, Protocol
 
 from gradwatch.events.tags import PLUGIN
-from gradwatch.recording.forwarding.backlog import Backlog, Point
+from gradwatch.recording.reacting.forwarding.backlog import Backlog, Point
 
 LogTo = str | Callable[[dict[str, float], int], object]
 # Each tracker's package, and how a user starts a run in it.

@@ -7,20 +7,14 @@ collective, that touches no device, and the chief never waits.
 import itertools
 import pickle
 from collections.abc import Callable
-from typing import NamedTuple
 
 from gradwatch.causes.finding import Finding
+from gradwatch.recording.backend import Store
 
 # Workers must all raise or stop on the same step, or the rest would wait for the one that left.
 STEPS_BETWEEN_TURNS = 16
 _SECONDS_TO_WAIT, _SECONDS_TO_GLANCE = 60.0, 0.01
 _GO_ON = "-"
-
-
-class Store(NamedTuple):
-    set: Callable[[str, str], object]
-    # Waits for a key for that many seconds, and then raises.
-    get: Callable[[str, float], str]
 
 
 class Agreement:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gradwatch.chain.plan import make_plan
-from gradwatch.recording.user_stage import UserStage
+from gradwatch.recording.measuring.user_stage import UserStage
 
 RAW = np.random.default_rng(0).lognormal(0, 0.5, (40, 5))
 TOTALS = np.linalg.norm(RAW, axis=1, keepdims=True)

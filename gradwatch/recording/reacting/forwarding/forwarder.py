@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from gradwatch.causes.finding import Finding
-from gradwatch.recording.blocks import Steps
-from gradwatch.recording.forwarding.backlog import Backlog
-from gradwatch.recording.forwarding.trackers import STARTS, LogTo, Tracker, find_tracker
+from gradwatch.recording.reacting.forwarding.backlog import Backlog
+from gradwatch.recording.reacting.forwarding.trackers import STARTS, LogTo, Tracker, find_tracker
+from gradwatch.recording.writing.blocks import Steps
 
 _SECONDS_AT_THE_END = 5.0
 # A trainer's logger may start its run late, so the lack of one is told only after this long.

@@ -10,7 +10,7 @@ import pytest
 
 import gradwatch as gw
 from gradwatch.events.records.writer import EventWriter
-from gradwatch.recording.folders import check_writable, run_folder
+from gradwatch.recording.writing.folders import check_writable, run_folder
 from tests.recording.fake import Fake, watching
 from tests.synthetic import Attempt, steady
 

@@ -6,7 +6,7 @@ from gradwatch.chain.problems import tell
 from gradwatch.events import tags
 from gradwatch.events.block import ABSENT
 from gradwatch.events.records.writer import EventWriter, Histogram
-from gradwatch.recording.blocks import Steps
+from gradwatch.recording.writing.blocks import Steps
 
 
 def write_summaries(writer: EventWriter, steps: Steps) -> None:

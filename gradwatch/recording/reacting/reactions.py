@@ -9,11 +9,12 @@ from pathlib import Path
 from gradwatch.causes.finding import Finding
 from gradwatch.chain.problems import tell
 from gradwatch.events.untrusted import printable
-from gradwatch.recording.blocks import Steps
-from gradwatch.recording.checker import Checker
-from gradwatch.recording.forwarding.forwarder import Forwarder
-from gradwatch.recording.recorder import Options, Recorder
-from gradwatch.recording.workers import STEPS_BETWEEN_TURNS, Agreement
+from gradwatch.recording.options import Options
+from gradwatch.recording.reacting.checker import Checker
+from gradwatch.recording.reacting.forwarding.forwarder import Forwarder
+from gradwatch.recording.reacting.workers import STEPS_BETWEEN_TURNS, Agreement
+from gradwatch.recording.recorder import Recorder
+from gradwatch.recording.writing.blocks import Steps
 
 _SECONDS_FOR_THE_LAST_CALLS = 10.0
 

@@ -1,0 +1,1 @@
+"""What a recorder needs for writing: the folder, the place in the run, and the blocks."""
