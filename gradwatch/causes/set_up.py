@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gradwatch.causes import origins
 from gradwatch.causes.data import off_scale
 from gradwatch.causes.heads import mismatch
 from gradwatch.causes.mistake import Mistake
@@ -32,7 +33,7 @@ def _in_the_step(probe: Probe, dialect: Dialect) -> Iterator[Mistake]:
             is_proven=True,
         )
     if found := probe.broadcast:
-        message = f"The loss has {found.cause}{found.place}."
+        message = f"The loss has {found.cause}{origins.place(found)}."
         yield Mistake(
             "loss_mismatch", [*filter(None, [found.layer])], message, found.advice, is_proven=True
         )

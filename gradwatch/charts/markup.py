@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
+from gradwatch.causes import origins
 from gradwatch.chain.users_stages import spelt
 from gradwatch.charts.drawing.text import escape, number
 from gradwatch.checks import Finding
@@ -151,7 +152,7 @@ def _prose(text: str) -> str:
 def source(origin: Origin | None) -> str:
     if not (origin and origin.source):
         return ""
-    where = f'<span class="gw-quiet">{escape(origin.file_and_line)}</span>'
+    where = f'<span class="gw-quiet">{escape(origins.file_and_line(origin))}</span>'
     return _div("source", f"{where}&ensp;<code>{escape(origin.source)}</code>")
 
 

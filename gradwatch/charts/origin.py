@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from gradwatch.causes import origins
 from gradwatch.chain.problems import listing
 from gradwatch.charts import markup
 from gradwatch.charts.drawing.text import escape, shorten
@@ -41,7 +42,7 @@ def origin_html(run: Run, attempt: int, replay: Replay) -> str:
     tiles = "<span>→</span>".join(map(_tile, stops)) if replay.other_run is None else ""
     facts = list(_facts(origin))
     parts = [
-        markup.heading(f"Born in {origin.part}", remark),
+        markup.heading(f"Born in {origins.part(origin)}", remark),
         f'<div class="gw-chain">{tiles}</div>' * bool(tiles),
         markup.source(origin),
         markup.tiles(facts) * bool(facts),
@@ -70,7 +71,7 @@ def route(layers: Sequence[str], origin: Origin, separator: str) -> list[Stop]:
         middle = [*before, marked[focus], *after]
     outside = not culprit
     if outside and where in ("forward", "weights"):
-        middle.append(Stop(f"{origin.part}, outside these layers", True))
+        middle.append(Stop(f"{origins.part(origin)}, outside these layers", True))
     targets = [Stop("targets", True)] * (outside and where == "targets")
     later = [Stop(_AFTER_THE_LOSS[where], True)] if outside and where in _AFTER_THE_LOSS else []
     inputs, loss = (Stop(end, outside and where == end) for end in ("inputs", "loss"))

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gradwatch.causes import origins
 from gradwatch.checks.finding import SEVERITIES, Finding
 from gradwatch.checks.wording import counted, opening, since
 from gradwatch.runs.outline import Outline
@@ -73,7 +74,7 @@ def onset(found: Finding, lead: str, start: int | None = None) -> str:
 def _place(found: Finding) -> str:
     """A replay knows better than the gradients, which blame the head for any forward NaN."""
     if (origin := found.origin) and origin.where != "unknown":
-        return _inside(origin.part)
+        return _inside(origins.part(origin))
     is_of_layers = "set_up" in found.evidence or not found.stat
     names = found.layers if is_of_layers else found.variables
     return _inside(names[0]) if names else ""

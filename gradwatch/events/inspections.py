@@ -4,10 +4,7 @@ They hold summaries of a batch, and never its values. A number that is not finit
 """
 
 from dataclasses import dataclass, field
-from pathlib import PurePath
 from typing import Literal
-
-from gradwatch.chain.problems import listing
 
 Where = Literal[
     "inputs", "targets", "weights", "forward", "loss", "backward", "chain", "update", "unknown"
@@ -34,26 +31,6 @@ class Origin:
     source: str | None = None
     # Whether values only grew too large, so that the op itself may be innocent.
     overflowed: bool = False
-
-    @property
-    def part(self) -> str:
-        """The layer, or else `the inputs`, `the backward pass` and so on."""
-        return self.layer or f"the {self.where}{' pass' * self.where.endswith('ward')}"
-
-    @property
-    def file_and_line(self) -> str:
-        return f"{PurePath(self.file).name}:{self.line}" if self.file and self.source else ""
-
-    @property
-    def place(self) -> str:
-        """` in layer encoder/gain (model.py:41)`, or as much of that as is known."""
-        part = f" in layer {self.layer}" if self.layer else " in the loss" * (self.where == "loss")
-        return f"{part} ({self.file_and_line})" if self.file_and_line else part
-
-    def sentence(self, step: int) -> str:
-        """`Step 1,204: log of a negative number in layer gain (model.py:41), in row 5 of ...`."""
-        rows = f", in row{'s' * (len(self.rows) > 1)} {listing(self.rows)} of the batch"
-        return f"Step {step:,}: {self.cause}{self.place}{rows * bool(self.rows)}."
 
 
 @dataclass(frozen=True)

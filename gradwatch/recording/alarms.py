@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gradwatch.causes import origins
 from gradwatch.chain.problems import NonFiniteGradientError, figure, listing, tell
 from gradwatch.events.block import STEP, UNKNOWN, Outcome, Records
 from gradwatch.events.inspections import Origin
@@ -118,7 +119,7 @@ class Alarms:
         if origin:
             self._origins[failure.step] = origin
         if self._verbose and not (self.has_told or quietly) and (known or failure.variables):
-            sentences = [origin.sentence(failure.step)] if origin and known else []
+            sentences = [origins.sentence(origin, failure.step)] if origin and known else []
             if failure.variables:
                 sentences.append(f"{'Non' if known else 'non'}-finite gradient {failure}.")
             tell(f"gradwatch: {' '.join(sentences)}")
@@ -143,7 +144,7 @@ class Alarms:
         what = "met NaN or Inf" if count == 1 else f"skipped {count} steps in a row, the first"
         origin = self._origins.get(failure.step)
         sentences = [
-            f"{origin.sentence(failure.step)} {origin.advice}".strip() if origin else None,
+            f"{origins.sentence(origin, failure.step)} {origin.advice}".strip() if origin else None,
             f"CheckGradient {what} {failure}. It reached no trainable weight or optimizer state.",
             self._damage(),
             f"To see how it began, run: {_command(folder)}",

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from gradwatch.causes import origins
 from gradwatch.chain.problems import listing
 from gradwatch.chain.users_stages import is_users_own, spelt
 from gradwatch.chain.wrappers import USER_CODE
@@ -108,7 +109,7 @@ def replayed(finding: Finding, replay: Replay | None, more_advice: str = "") -> 
     source: Evidence = {"source": origin.source} if origin.source else {}
     return replace(
         finding,
-        message=f"{origin.sentence(replay.step)} {finding.message}",
+        message=f"{origins.sentence(origin, replay.step)} {finding.message}",
         advice=f"{origin.advice} {more_advice}".strip(),
         evidence=finding.evidence | source,
         layers=[origin.layer] if origin.layer else [],

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from gradwatch.causes import origins
 from gradwatch.chain.problems import listing
 from gradwatch.checks.finding import Finding
 from gradwatch.checks.inputs import SoundPhase, WholeRun
@@ -70,7 +71,7 @@ def _traced(finding: Finding, cut: Cut | None) -> Finding:
         return finding
     return replace(
         finding,
-        message=f"{origin.cause}{origin.place} has no derivative. {finding.message}",
+        message=f"{origin.cause}{origins.place(origin)} has no derivative. {finding.message}",
         advice=origin.advice,
         layers=[*dict.fromkeys([origin.layer, *finding.layers])]
         if origin.layer
