@@ -1,4 +1,4 @@
-"""`gradwatch.recording.measuring.pace`, inside the step. Subsets that take turns each have their own."""
+"""`recording.measuring.pace`, inside the step. Subsets that take turns each have their own."""
 
 import tensorflow as tf
 
