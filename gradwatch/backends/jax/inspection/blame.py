@@ -1,43 +1,23 @@
 """Follows a NaN or an Inf back to the op that made it, and puts that op's fault into words."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 import numpy as np
 
 from gradwatch.backends.jax import internals
 from gradwatch.backends.jax.inspection.evaluation import Node
 from gradwatch.backends.jax.names import is_real
-from gradwatch.chain.problems import figure
+from gradwatch.recording.faults import DOMAINS, HARMLESS, STEEP, Fault, Wording, overflow
 
-# Inside the domain of nearly every op.
-_HARMLESS = 0.5
-_DOMAINS = {"acos": "-1 to 1", "asin": "-1 to 1", "atanh": "-1 to 1", "acosh": "1 upward"}
-_POWER = "Keep the base above 0: jnp.maximum(x, 1e-8) ** p."
-# Ops whose derivative can fail where their value does not, the likeliest first.
-STEEP = {
-    "sqrt": (
-        "the square root of 0",
-        "Add a small number inside the root: jnp.sqrt(x + 1e-8). jnp.linalg.norm and jnp.std take "
-        "such a root where they are exactly 0, which optax.safe_norm avoids.",
-    ),
-    "pow": ("a fractional power of 0", _POWER),
-    "cbrt": ("the cube root of 0", "Keep its argument away from 0."),
-    **{
-        op: (f"{op} at the end of its domain", f"Clip its argument to 1e-6 inside {domain}.")
-        for op, domain in _DOMAINS.items()
-    },
-    "atan2": ("atan2 at (0, 0)", "Move such points off the origin with a small number."),
-    "rsqrt": ("1 / sqrt near 0", "Raise the epsilon inside the root."),
-    "log": ("log near 0", "Keep its argument above 0: jnp.log(jnp.maximum(x, 1e-7))."),
-    "div": ("a division by nearly 0", "Raise the denominator's epsilon."),
-}
-
-
-class Fault(NamedTuple):
-    cause: str
-    advice: str
-    overflowed: bool = False
+WORDING = Wording(
+    prefix="jnp.",
+    at_least="jnp.maximum(x, {})",
+    from_logits="jax.nn.log_softmax, or one of Optax's losses",
+    instead_of_exp="jax.nn's softplus, softmax or logsumexp",
+    finite_mask="a finite number such as -1e4, and leave out examples that are all padding",
+    safe_division="Add a small number to the denominator.",
+    of_norms="jnp.linalg.norm and jnp.std take such a root where they are exactly 0, which "
+    "optax.safe_norm avoids.",
+)
 
 
 def culprit(failed: Node, meant: set[Node]) -> Node:
@@ -75,7 +55,7 @@ def _fails(node: Node, spared: Node | None) -> bool:
     if not node.equations:
         return False
     inputs = [
-        jnp.where(jnp.isfinite(array), array, _HARMLESS).astype(parent.array.dtype)
+        jnp.where(jnp.isfinite(array), array, HARMLESS).astype(parent.array.dtype)
         if parent.array is not None and parent is not spared
         else array
         for parent, array in zip(node.parents, node.inputs, strict=True)
@@ -88,59 +68,29 @@ def forward_fault(node: Node) -> Fault:
     op, is_nan = node.op or "", node.has_nan
     first, last = (np.asarray(node.inputs[i]) if node.inputs else np.ones(()) for i in (0, -1))
     if op in ("log", "log1p"):
-        return Fault(
-            "log of a negative number" if is_nan else "log of 0",
-            "Keep its argument above 0, as in jnp.log(jnp.maximum(x, 1e-7)). For probabilities, "
-            "work from the logits, with jax.nn.log_softmax or one of Optax's losses.",
-        )
+        return WORDING.log(is_nan)
     if op in ("sqrt", "rsqrt"):
-        return Fault(
-            "square root of a negative number" if is_nan else "1 over the square root of 0",
-            "Keep its argument above 0, as in jnp.sqrt(jnp.maximum(x, 1e-8)). Rounding can take a "
-            "variance or a squared distance just below 0.",
-        )
+        return WORDING.root(is_nan)
     if op in ("div", "rem") and (last == 0).any():
-        return Fault(
-            "0 divided by 0" if is_nan else "division by 0",
-            "Add a small number to the denominator. A count, a sum or a norm over nothing is 0.",
-        )
+        return WORDING.division(is_nan)
     if op == "pow" and is_nan:
-        return Fault("a fractional power of a negative number", _POWER)
+        return WORDING.power(has_nan=True)
     if op in ("pow", "integer_pow") and (first == 0).any() and np.any(_power(node) < 0):
-        return Fault("a negative power of 0", _POWER)
-    if op in _DOMAINS:
-        advice = f"Clip its argument to just inside {_DOMAINS[op]}: rounding can take it outside."
-        return Fault(f"{op} of a number outside its domain", advice)
+        return WORDING.power(has_nan=False)
+    if op in DOMAINS:
+        return WORDING.outside_domain(op)
     if is_nan and any(parent.failed for parent in node.parents):
-        what = {"mul": "0 times Inf", "sub": "Inf minus Inf", "add": "Inf minus Inf"}
-        return Fault(
-            what.get(op, f"{op} of Inf"),
-            "A constant here is infinite, as in a softmax over a row that is wholly masked. Mask "
-            "with a finite number such as -1e4, or leave out examples that are all padding.",
-        )
+        return WORDING.meant_inf(op, op)
     if op in ("exp", "expm1", "exp2", "sinh", "cosh"):
-        return Fault(
-            f"{op} overflowed {node.array.dtype.name}",  # type: ignore[union-attr]
-            "Bound its argument, or use jax.nn's softplus, softmax or logsumexp, which do not "
-            "overflow.",
-        )
+        return WORDING.exponential(op, node.array.dtype.name)  # type: ignore[union-attr]
     return _overflow(op, node)
 
 
 def backward_fault(op: str, node: Node) -> Fault:
     """The derivative of `op` failed at `node`, though its value was finite."""
     if op in STEEP and (node.has_nan or min(_magnitudes(node, np.min), default=1) < 1e-6):
-        what, advice = STEEP[op]
-        return Fault(f"the derivative of {what}", advice)
+        return WORDING.derivative(op)
     return _overflow(f"the derivative of {op}", node)
-
-
-def guarded(fault: Fault) -> Fault:
-    return Fault(
-        f"the gradient went through {fault.cause} that the loss leaves out",
-        "A jnp.where or a mask after an op guards its value, but not its gradient. Guard its input "
-        "too, as in jnp.where(ok, f(jnp.where(ok, x, 1.0)), 0.0).",
-    )
 
 
 def _power(node: Node) -> np.ndarray:
@@ -155,10 +105,4 @@ def _magnitudes(node: Node, pick: object) -> list[float]:
 def _overflow(subject: str, node: Node) -> Fault:
     assert node.array is not None
     dtype, largest = node.array.dtype, max(_magnitudes(node, np.max), default=0.0)
-    if node.has_nan and largest < float(jnp.finfo(dtype).max) ** 0.25:
-        return Fault(f"{subject} gave NaN", "Look at what it does with that step's values.")
-    advice = "Values grew without bound. Look at the learning rate and the scale of the data."
-    if dtype == np.float16:
-        advice = "float16 ends at 65,504. Compute this part in float32, or use bfloat16."
-    given = f" on values of up to {figure(largest, 2)}" if np.isfinite(largest) else ""
-    return Fault(f"{subject} overflowed {dtype.name}{given}", advice, True)
+    return overflow(subject, node.has_nan, largest, dtype.name, float(jnp.finfo(dtype).max))

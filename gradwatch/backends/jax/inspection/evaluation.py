@@ -14,8 +14,8 @@ from jax.extend import core
 from gradwatch.backends.jax import internals
 from gradwatch.backends.jax.names import is_real
 from gradwatch.chain.arrays import Array
+from gradwatch.recording.faults import MOST_BYTES, SECONDS
 
-SECONDS, _MOST_BYTES = 60.0, 4 << 30
 # These run their one inner trace on their own inputs.
 _CALLS = ("jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
 
@@ -150,7 +150,7 @@ class Evaluation:
             node.array, node.has_nan = on_host, bool(np.isnan(on_host).any())
             node.inputs = [value.array for value in inputs]
             self._bytes += on_host.nbytes
-            if self._bytes > _MOST_BYTES:
+            if self._bytes > MOST_BYTES:
                 raise LimitError("it needs too much memory")
         return Value(array, node)
 

@@ -10,11 +10,12 @@ import numpy as np
 from gradwatch.backends.jax.hook import Hook
 from gradwatch.backends.jax.inspection.arguments import Batch, Given
 from gradwatch.backends.jax.inspection.latch import MOST_ELEMENTS, Latch
-from gradwatch.backends.jax.inspection.replay import replay, unknown
+from gradwatch.backends.jax.inspection.replay import replay
 from gradwatch.backends.jax.names import is_real
 from gradwatch.chain.arrays import Array
 from gradwatch.events.block import Records
 from gradwatch.events.inspections import Cut, Probe, Values
+from gradwatch.recording.faults import unknown
 from gradwatch.recording.inspections import Replayed
 from gradwatch.recording.measuring.summaries import summarise
 

@@ -13,12 +13,7 @@ from gradwatch.backends.jax.inspection.tracing import Rerun
 from gradwatch.chain.arrays import Array
 from gradwatch.chain.dialects import JAX
 from gradwatch.events.inspections import Origin, Where
-
-_MOST_ROWS = 1000
-
-
-def unknown(reason: str, advice: str = "") -> Origin:
-    return Origin("unknown", cause=reason, advice=advice)
+from gradwatch.recording.faults import MOST_ROWS, STEEP, in_batch, in_weight, unknown
 
 
 def replay(hook: Hook, given: Given, batch: Batch, leaves: Mapping[int, Array]) -> Origin:
@@ -45,9 +40,10 @@ class _Describer:
 
     def origin(self, node: Node, in_loss: bool) -> Origin:
         if node.leaf in self.batch.names:
-            return self._of_batch(node, in_loss)
+            part = self._kind({node.leaf})
+            return in_batch(part, self._rows(node), has_nan=node.has_nan, reached_loss=in_loss)
         if node.leaf is not None:
-            return self._of_weights(node.leaf)
+            return in_weight(*self.given.weight_at(node.leaf), "any other code that sets it")
         if node.op is None:
             return unknown("a constant of the step holds NaN or Inf")
         rerun, site = self.rerun, self.rerun.site(node)
@@ -57,18 +53,18 @@ class _Describer:
         if in_loss or not site.is_differentiated:
             where, op, fault = self._part(node), node.op, blame.forward_fault(node)
         elif node in rerun.primal:
-            op, fault = node.op, blame.guarded(blame.forward_fault(node))
+            op, fault = node.op, blame.WORDING.guarded(blame.forward_fault(node))
         else:
             forward = self._differentiated_at(node)
             op, site = forward.op or node.op, rerun.site(forward)
             fault = blame.backward_fault(op, node)
             if forward.failed and forward is not node:
-                fault = blame.guarded(blame.forward_fault(forward))
+                fault = blame.WORDING.guarded(blame.forward_fault(forward))
         return site.placing(Origin(where, op=op, rows=self._rows(node), **fault._asdict()))
 
     def _differentiated_at(self, node: Node) -> Node:
         """The forward op whose derivative `node` is part of. One call may have made several."""
-        site, steep = self.rerun.site(node), list(blame.STEEP)
+        site, steep = self.rerun.site(node), list(STEEP)
         made = [n for n in self.rerun.primal if n.equations and n.order < node.order]
         alike = [
             n
@@ -102,14 +98,6 @@ class _Describer:
         inputs = {node.leaf for node in ancestors(self.rerun.layer_ops)}
         return "inputs" if leaves & inputs & set(self.batch.names) else "targets"
 
-    def _of_batch(self, node: Node, in_loss: bool) -> Origin:
-        where = self._kind({node.leaf})
-        advice = f"Find those {where} in the data, and drop them or fill them in."
-        if not in_loss:
-            advice += " A where or a mask hides them from the loss, but not from its gradient."
-        cause = f"{'NaN' if node.has_nan else 'Inf'} in the {where}"
-        return Origin(where, rows=self._rows(node), cause=cause, advice=advice)
-
     def _of_index(self, node: Node) -> Origin:
         """Where an index is out of range, JAX reads a NaN."""
         rows, operand = self._rows(node), node.parents[0]
@@ -127,16 +115,6 @@ class _Describer:
         cause = f"a label outside 0 to {operand.shape[-1] - 1}"
         return Origin("targets", op=node.op, rows=rows, cause=cause, advice=advice)
 
-    def _of_weights(self, leaf: int) -> Origin:
-        layer, name = self.given.weight_at(leaf)
-        return Origin(
-            "weights",
-            layer or None,
-            cause=f"{name} already held NaN or Inf",
-            advice="No gradient failed before. Look at the initialiser or the checkpoint, and at "
-            "any other code that sets it.",
-        )
-
     def _rows(self, node: Node) -> list[int]:
         """A first axis may also hold the positions of each row, one row after the other."""
         size = self.batch.size
@@ -148,4 +126,4 @@ class _Describer:
             return []
         failed = np.isnan(node.array) if node.has_nan else np.isinf(node.array)
         rows: list[int] = np.flatnonzero(failed.reshape(size, -1).any(axis=1)).tolist()
-        return rows[:_MOST_ROWS]
+        return rows[:MOST_ROWS]

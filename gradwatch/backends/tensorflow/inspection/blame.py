@@ -11,10 +11,7 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from gradwatch.backends.tensorflow.inspection.evaluation import Evaluation, UnsupportedError, Value
-
-MOST_BYTES = 4 << 30
-# Inside the domain of nearly every op.
-_HARMLESS = 0.5
+from gradwatch.recording.faults import HARMLESS, MOST_BYTES
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +146,7 @@ def _can_repeat(birth: Birth) -> bool:
 def _repaired(birth: Birth, evaluation: Evaluation, spared: Birth | None) -> tf.Tensor:
     """What the op gives if all its inputs but `spared` are finite."""
     inputs = [
-        tf.where(tf.math.is_finite(value.tensor), value.tensor, _HARMLESS)
+        tf.where(tf.math.is_finite(value.tensor), value.tensor, HARMLESS)
         if isinstance(value.note, Birth) and value.note is not spared
         else value.tensor
         for value in birth.inputs

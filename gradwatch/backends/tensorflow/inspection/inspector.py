@@ -23,7 +23,8 @@ from gradwatch.backends.tensorflow.inspection.probing import Prober, summary_of
 from gradwatch.backends.tensorflow.memory import current_graph
 from gradwatch.backends.tensorflow.names import Names, backing, weights_of
 from gradwatch.backends.tensorflow.optimizers.adapter import innermost
-from gradwatch.events.inspections import Cut, Origin, Probe
+from gradwatch.events.inspections import Cut, Probe
+from gradwatch.recording.faults import empty_batch, unknown
 from gradwatch.recording.inspections import Replayed
 from gradwatch.recording.measuring.summaries import number
 
@@ -215,15 +216,13 @@ class Inspector:
             self._program.xla,
         )
         if failed.size == 0:
-            advice = "The data's length is probably rounded up, or one too large. Skip that batch."
-            found = Replayed(Origin("inputs", cause="the batch is empty", advice=advice))
-            return replace(found, batch=shown, arrays=saved)
+            return Replayed(empty_batch(), batch=shown, arrays=saved)
         try:
             self.note_specs(self._program, _with_tensors(batch.arguments, tensors))
             found = replay.replay(self._trace(), failed)
         except (UnsupportedError, tf.errors.ResourceExhaustedError) as error:
             reason = error if isinstance(error, UnsupportedError) else "it needs too much memory"
-            found = Replayed(replay.unknown(f"the step cannot be replayed: {reason}"))
+            found = Replayed(unknown(f"the step cannot be replayed: {reason}"))
         return replace(found, batch=shown, arrays=saved)
 
     def cuts(self) -> list[tuple[object, Cut]]:

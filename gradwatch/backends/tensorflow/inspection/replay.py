@@ -14,10 +14,8 @@ from gradwatch.backends.tensorflow.inspection.tracing import Step, Trace, locate
 from gradwatch.backends.tensorflow.names import first_copy
 from gradwatch.events.inspections import Origin, Where
 from gradwatch.recording.backend import LEAST_SCALE
+from gradwatch.recording.faults import MOST_ROWS, SECONDS, in_batch, in_weight, unknown
 from gradwatch.recording.inspections import Replayed
-
-SECONDS = 60.0
-_MOST_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -35,10 +33,6 @@ class Failed:
     @property
     def size(self) -> int | None:
         return next((int(t.shape[0]) for t in self.batch if t.shape.rank), None)
-
-
-def unknown(reason: str, advice: str = "") -> Origin:
-    return Origin("unknown", cause=reason, advice=advice)
 
 
 def replay(trace: Trace, failed: Failed) -> Replayed:
@@ -113,7 +107,8 @@ class _Describer:
     def origin(self, birth: Birth, in_loss: bool, stage: str | None) -> Origin:
         op = birth.op
         if op is None:
-            return self._of_batch(birth, in_loss)
+            part: Where = "targets" if self._is_target(birth.index) else "inputs"
+            return in_batch(part, self._rows(birth), has_nan=birth.has_nan, reached_loss=in_loss)
         if birth.inputs and birth.inputs[0].tensor.dtype == tf.resource:
             return self._of_weights(birth)
         if op.type == "SparseSoftmaxCrossEntropyWithLogits" and (found := self._of_labels(birth)):
@@ -127,27 +122,16 @@ class _Describer:
         if site.where == "backward":
             fault = faults.backward_fault(site.forward or op, birth)
             if site.forward is not None and (value := self.hidden.get(site.forward)):
-                fault = faults.guarded(faults.forward_fault(value))
+                fault = faults.WORDING.guarded(faults.forward_fault(value))
             # A gradient penalty has derivatives of derivatives.
             while site.forward is not None:
                 op, site = site.forward, self.trace.site(site.forward)
         elif in_loss or not self._feeds_a_loss(op):
             where, fault = site.where or self._outside_layers(op), faults.forward_fault(birth)
         else:
-            fault = faults.guarded(faults.forward_fault(birth))
+            fault = faults.WORDING.guarded(faults.forward_fault(birth))
         rows = rows if self._depends_on_batch(op) else []
         return located(Origin(where, site.layer, op.type, rows=rows, **fault._asdict()), op)
-
-    def _of_batch(self, birth: Birth, in_loss: bool) -> Origin:
-        where: Where = "targets" if self._is_target(birth.index) else "inputs"
-        advice = f"Find those {where} in the data, and drop them or fill them in."
-        if not in_loss:
-            advice += (
-                " The loss was finite because a where or a mask hides them, but after an op that "
-                "guards only its value, and not its gradient. Replace them before the first op."
-            )
-        cause = f"{'NaN' if birth.has_nan else 'Inf'} in the {where}"
-        return Origin(where, rows=self._rows(birth), cause=cause, advice=advice)
 
     def _of_weights(self, birth: Birth) -> Origin:
         key = id(birth.inputs[0].tensor)
@@ -158,13 +142,8 @@ class _Describer:
                 "the weights from before that step could not be kept for a replay",
                 "Put CheckGradient() first in the chain, which leaves them as they were.",
             )
-        return Origin(
-            "weights",
-            name.rpartition("/")[0] or None,
-            cause=f"{name.rpartition('/')[2]} already held NaN or Inf",
-            advice="No gradient failed before. Look at the initialiser or the checkpoint, and at "
-            "any constraint or callback that sets this weight.",
-        )
+        layer, _, leaf = name.rpartition("/")
+        return in_weight(layer, leaf, "any constraint or callback that sets this weight")
 
     def _is_updated(self, variable: tf.Variable) -> bool:
         trained = (v for step in self.trace.steps for v in step.variables.values())
@@ -217,4 +196,4 @@ class _Describer:
         if not size or not failed.shape.rank or failed.shape[0] % size:
             return []
         rows: list[int] = np.flatnonzero(failed.numpy().reshape(size, -1).any(axis=1)).tolist()
-        return rows[:_MOST_ROWS]
+        return rows[:MOST_ROWS]

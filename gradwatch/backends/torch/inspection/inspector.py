@@ -10,13 +10,13 @@ from gradwatch.backends.torch.backend import TorchBackend
 from gradwatch.backends.torch.inspection.listening import Listener
 from gradwatch.backends.torch.inspection.probes.probing import Probing
 from gradwatch.backends.torch.inspection.replay.latch import Latch
-from gradwatch.backends.torch.inspection.replay.origins import unknown
 from gradwatch.backends.torch.inspection.rerun.calls import STUDIED_CALLS, Call, Step
 from gradwatch.backends.torch.inspection.rerun.reach import Reach
 from gradwatch.backends.torch.inspection.scene import Scene, chain_of
 from gradwatch.backends.torch.inspection.sites import run_step
 from gradwatch.chain.problems import warn
 from gradwatch.events.inspections import Cut, Probe
+from gradwatch.recording.faults import unknown
 from gradwatch.recording.inspections import Replayed
 from gradwatch.recording.options import Options
 from gradwatch.recording.session import Session

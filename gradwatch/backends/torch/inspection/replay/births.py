@@ -151,7 +151,7 @@ def _birth(
         return source
     if forward := op.forward:
         own = faults.backward_fault(forward.kind, forward.called, failure)
-        fault = faults.guarded(forward.fault) if forward.fault else own
+        fault = faults.WORDING.guarded(forward.fault) if forward.fault else own
     elif any(each.has_no_targets for each in (op, *op.parents)):
         fault = faults.NO_TARGETS
     else:

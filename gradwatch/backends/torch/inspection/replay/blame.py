@@ -11,11 +11,9 @@ from typing import NamedTuple
 import torch
 
 from gradwatch.backends.torch import internals
-from gradwatch.backends.torch.inspection.replay.faults import Failure, Fault
+from gradwatch.backends.torch.inspection.replay.faults import Failure
 from gradwatch.backends.torch.inspection.replay.ops import Op
-
-# Inside the domain of nearly every op.
-_HARMLESS = 0.5
+from gradwatch.recording.faults import HARMLESS, Fault
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +57,7 @@ def has_nan(tensor: torch.Tensor) -> bool:
 
 
 def repaired(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.nan_to_num(_HARMLESS, _HARMLESS, _HARMLESS)
+    return tensor.nan_to_num(HARMLESS, HARMLESS, HARMLESS)
 
 
 def source_of(failure: Failure, inputs: Sequence[Tainted], repeat: Repeat) -> Birth | None:

@@ -1,42 +1,30 @@
-"""What went wrong in an op, in words, and what to do about it."""
+"""Says which fault an op had, in the words of `gradwatch.recording.faults`."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from gradwatch.backends.torch.inspection.nests import tensors_in
-from gradwatch.chain.problems import figure
+from gradwatch.recording.faults import DOMAINS, STEEP, Fault, Wording, overflow
 
 # The kind of an op in a user's hook on a gradient, which is no derivative.
 HOOK = "hook"
 _LOGS = ("log", "log2", "log10", "log1p", "xlogy", "special_xlog1py", "logit")
 _DIVISIONS = ("div", "reciprocal", "floor_divide", "remainder", "fmod", "addcdiv")
 _EXPONENTIALS = ("exp", "exp2", "expm1", "sinh", "cosh")
-_DOMAINS = {"acos": "-1 to 1", "asin": "-1 to 1", "atanh": "-1 to 1", "acosh": "1 upward"}
-_NO_SLOPE_AT_ZERO = {
-    "sqrt": (
-        "the square root of 0",
-        "Add a small number inside the root: torch.sqrt(x + 1e-8). For a norm or a distance, "
-        "torch.linalg.vector_norm has a derivative at 0.",
-    ),
-    "pow": ("a fractional power of 0", "Keep the base above 0: (x + 1e-8) ** p."),
-    "log": ("log near 0", "Keep its argument above 0: torch.log(x.clamp(min=1e-7))."),
-    "rsqrt": ("1 / sqrt near 0", "Raise the epsilon inside the root."),
-    "atan2": ("atan2 at (0, 0)", "Move such points off the origin with a small number."),
-}
-_OF_INF = {"mul": "0 times Inf", "sub": "Inf minus Inf", "add": "Inf minus Inf"}
-_FINITE_MASK = "masked_fill(mask, torch.finfo(x.dtype).min)"
 
-
-class Fault(NamedTuple):
-    cause: str
-    advice: str
-    overflowed: bool = False
-
-
+WORDING = Wording(
+    prefix="torch.",
+    at_least="x.clamp(min={})",
+    from_logits="F.log_softmax, F.cross_entropy or BCEWithLogitsLoss",
+    instead_of_exp="F.softplus, softmax or torch.logsumexp",
+    finite_mask="a finite number, as in masked_fill(mask, torch.finfo(x.dtype).min)",
+    safe_division="Keep the denominator from 0, as in a / b.clamp(min=1e-8).",
+    of_norms="For a norm or a distance, torch.linalg.vector_norm has a derivative at 0.",
+)
 NO_TARGETS = Fault(
     "a mean loss over no targets, since all equal ignore_index",
     "Leave out examples with no label, such as those cut off before their answer.",
@@ -89,11 +77,7 @@ def forward_fault(failure: Failure) -> Fault:
     if found := _outside_the_domain(failure):
         return found
     if failure.is_masked_row:
-        return Fault(
-            "softmax of a row that is -Inf throughout",
-            f"That row is wholly masked. Mask with a finite number, as in {_FINITE_MASK}, or leave "
-            "out examples that are all padding.",
-        )
+        return WORDING.masked_row()
     if any(not operand.numel() for operand in failure.operands[:1]):
         return Fault(
             f"{failure.called} of an empty tensor",
@@ -105,56 +89,28 @@ def forward_fault(failure: Failure) -> Fault:
             "Pass correction=0, or drop_last=True to the DataLoader if it is a batch of one.",
         )
     if kind in _EXPONENTIALS:
-        return Fault(
-            f"{kind} overflowed {_dtype(failure)}",
-            "Bound its argument with clamp, or use F.softplus, softmax or torch.logsumexp, which "
-            "do not overflow.",
-        )
+        return WORDING.exponential(kind, _dtype(failure))
     return _overflow(failure.called, failure)
 
 
 def _outside_the_domain(failure: Failure) -> Fault | None:
     kind, has_nan, arguments = failure.kind, failure.has_nan, failure.arguments
     if kind in _LOGS:
-        return Fault(
-            f"log of {'a negative number' if has_nan else '0'}",
-            "Keep its argument above 0, as in torch.log(x.clamp(min=1e-7)). For probabilities, "
-            "work from the logits: F.log_softmax, F.cross_entropy or BCEWithLogitsLoss.",
-        )
+        return WORDING.log(has_nan)
     if kind in ("sqrt", "rsqrt"):
-        return Fault(
-            "square root of a negative number" if has_nan else "1 over the square root of 0",
-            "Keep its argument above 0, as in torch.sqrt(x.clamp(min=1e-8)). Rounding can take a "
-            "variance or a squared distance just below 0.",
-        )
+        return WORDING.root(has_nan)
     divisor = arguments.get("other", arguments.get("tensor2", arguments.get("self")))
     if kind in _DIVISIONS and _holds(divisor == 0):
-        return Fault(
-            "0 divided by 0" if has_nan else "division by 0",
-            "Keep the denominator from 0, as in a / b.clamp(min=1e-8). A count, a sum or a norm "
-            "over nothing is 0, and so is 1e-8 in float16.",
-        )
+        return WORDING.division(has_nan)
     if kind == "pow" and (
         has_nan or _holds((arguments["self"] == 0) & (arguments["exponent"] < 0))
     ):
-        return Fault(
-            "a fractional power of a negative number" if has_nan else "a negative power of 0",
-            "Keep the base above 0, as in x.clamp(min=1e-8) ** p.",
-        )
-    if kind in _DOMAINS:
-        return Fault(
-            f"{kind} of a number outside its domain",
-            f"Clamp its argument to just inside {_DOMAINS[kind]}: rounding can take it outside.",
-        )
-    return None
+        return WORDING.power(has_nan)
+    return WORDING.outside_domain(kind) if kind in DOMAINS else None
 
 
 def of_meant_inf(failure: Failure) -> Fault:
-    """The op made a NaN of an Inf that is there on purpose."""
-    return Fault(
-        _OF_INF.get(failure.kind, f"{failure.called} of Inf"),
-        f"A mask or a constant here is infinite. Use a finite number, as in {_FINITE_MASK}.",
-    )
+    return WORDING.meant_inf(failure.kind, failure.called)
 
 
 def backward_fault(kind: str, called: str, failure: Failure) -> Fault:
@@ -163,44 +119,18 @@ def backward_fault(kind: str, called: str, failure: Failure) -> Fault:
         fault = forward_fault(failure)
         return fault._replace(cause=f"{fault.cause}, in a hook on a gradient")
     floats = (t for t in failure.operands if t.is_floating_point())
-    if kind in _NO_SLOPE_AT_ZERO and (failure.has_nan or any(map(_is_near_zero, floats))):
-        what, advice = _NO_SLOPE_AT_ZERO[kind]
-        return Fault(f"the derivative of {what}", advice)
     if kind in _DIVISIONS:
-        return Fault("the derivative of a division by nearly 0", "Raise the denominator's epsilon.")
-    if kind in _DOMAINS:
-        return Fault(
-            f"the derivative of {kind} at the end of its domain",
-            f"Clamp its argument to 1e-6 inside {_DOMAINS[kind]}.",
-        )
+        return WORDING.derivative("div")
+    if kind in DOMAINS or (kind in STEEP and (failure.has_nan or any(map(_is_near_zero, floats)))):
+        return WORDING.derivative(kind)
     if inner := _outside_the_domain(failure):
         return Fault(f"{inner.cause} in the derivative of {called}", inner.advice)
     return _overflow(f"the derivative of {called}", failure)
 
 
-def guarded(fault: Fault) -> Fault:
-    """For a value that failed and was left out of the loss."""
-    return Fault(
-        f"the gradient went through {fault.cause} that the loss leaves out",
-        "A where or a mask after an op guards its value, but not its gradient. Guard its input "
-        "too, as in torch.where(ok, f(torch.where(ok, x, 1.0)), 0.0).",
-    )
-
-
 def _overflow(subject: str, failure: Failure) -> Fault:
-    dtype, largest = _dtype(failure), _largest(failure)
-    if failure.has_nan and largest < torch.finfo(failure.output.dtype).max ** 0.25:
-        return Fault(f"{subject} gave NaN", "Look at what it does with that step's values.")
-    if dtype == "float16":
-        advice = (
-            "float16 ends at 65,504. Scale the values down, compute this part in float32 with "
-            "autocast turned off, or train in bfloat16."
-        )
-    else:
-        advice = "Values grew without bound. Look at the learning rate and the scale of the data."
-    return Fault(
-        f"{subject} overflowed {dtype} on values of up to {figure(largest, 2)}", advice, True
-    )
+    most = torch.finfo(failure.output.dtype).max
+    return overflow(subject, failure.has_nan, _largest(failure), _dtype(failure), most)
 
 
 def _largest(failure: Failure) -> float:

@@ -17,8 +17,9 @@ from gradwatch.backends.torch.inspection.listening import (
     name_of,
 )
 from gradwatch.backends.torch.inspection.nests import tensors_in
-from gradwatch.backends.torch.inspection.replay.faults import HOOK, Fault
+from gradwatch.backends.torch.inspection.replay.faults import HOOK
 from gradwatch.backends.torch.inspection.sites import Site, frames, is_users, site_here
+from gradwatch.recording.faults import Fault
 
 
 @dataclass(eq=False)

@@ -1,13 +1,14 @@
 """Says of a birth where it was: its place, layer, op, line and rows."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradwatch.backends.torch.inspection.replay import faults
 from gradwatch.backends.torch.inspection.replay.blame import Birth
 from gradwatch.backends.torch.inspection.replay.ops import Op
 from gradwatch.backends.torch.inspection.sites import located
 from gradwatch.events.inspections import Origin, Where
+from gradwatch.recording.faults import in_batch, in_weight
 
 
 @dataclass(frozen=True)
@@ -19,33 +20,20 @@ class Verdict:
     stage: str | None = None
 
 
-def unknown(reason: str, advice: str = "") -> Origin:
-    return Origin("unknown", cause=reason, advice=advice)
-
-
 def of_weight(layer: str | None, name: str, *, is_watched: bool) -> Origin:
+    suspects = "any code that sets it. torch.empty leaves a weight with any bits"
+    origin = in_weight(layer, name, suspects)
     advice = (
-        "No gradient failed before. Look at the initialiser or the checkpoint, and at any code "
-        "that sets it. torch.empty leaves a weight with any bits."
+        "This optimizer does not train it. Look at its checkpoint, and at what does update "
+        "it: a running mean, or another optimizer, which needs a watcher of its own."
     )
-    if not is_watched:
-        advice = (
-            "This optimizer does not train it. Look at its checkpoint, and at what does update "
-            "it: a running mean, or another optimizer, which needs a watcher of its own."
-        )
-    return Origin("weights", layer, cause=f"{name} already held NaN or Inf", advice=advice)
+    return origin if is_watched else replace(origin, advice=advice)
 
 
 def of_data(verdict: Verdict, *, is_input: bool) -> Origin:
     where: Where = "inputs" if is_input else "targets"
-    advice = f"Find those {where} in the data, and drop them or fill them in with torch.nan_to_num."
-    if not verdict.is_in_loss:
-        advice += (
-            " The loss was finite because a where or a mask hides them, but after an op that "
-            "guards only its value, and not its gradient. Replace them before the first op."
-        )
-    cause = f"{'NaN' if verdict.birth.has_nan else 'Inf'} in the {where}"
-    return Origin(where, rows=verdict.birth.rows, cause=cause, advice=advice)
+    birth = verdict.birth
+    return in_batch(where, birth.rows, has_nan=birth.has_nan, reached_loss=verdict.is_in_loss)
 
 
 def of_op(verdict: Verdict, in_model: Collection[Op]) -> Origin:
@@ -63,6 +51,6 @@ def of_op(verdict: Verdict, in_model: Collection[Op]) -> Origin:
         is_forward = not op.is_in_loss and (op.layer or op in in_model or not in_model)
         where = "forward" if is_forward else "loss"
     elif not birth.op.forward:
-        fault = faults.guarded(fault)
+        fault = faults.WORDING.guarded(fault)
     origin = Origin(where, op.layer, op.called, rows=birth.rows, **fault._asdict())
     return located(origin, birth.op.site or op.site)

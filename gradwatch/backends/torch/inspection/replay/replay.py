@@ -13,7 +13,7 @@ from gradwatch.backends.torch.inspection.replay import origins
 from gradwatch.backends.torch.inspection.replay.births import Births
 from gradwatch.backends.torch.inspection.replay.blame import Birth, is_finite
 from gradwatch.backends.torch.inspection.replay.ops import Op, Tracer, ancestors
-from gradwatch.backends.torch.inspection.replay.origins import Verdict, unknown
+from gradwatch.backends.torch.inspection.replay.origins import Verdict
 from gradwatch.backends.torch.inspection.replay.rows import batch_axes
 from gradwatch.backends.torch.inspection.rerun.calls import Call
 from gradwatch.backends.torch.inspection.rerun.journal import Refusal, Stop
@@ -23,6 +23,7 @@ from gradwatch.backends.torch.stats.gradients import Gradients
 from gradwatch.chain.plan import make_plan
 from gradwatch.chain.running import run_stage
 from gradwatch.events.inspections import Origin
+from gradwatch.recording.faults import empty_batch, unknown
 
 _FINITE = unknown(
     "the step came out finite when it was replayed",
@@ -133,8 +134,7 @@ class Replay:
     def _finding(self, call: Call) -> Finding:
         arrays = arrays_in(call.batch)
         if any(array.ndim for array in arrays) and not batch_axes(arrays)[0]:
-            advice = "The data's length is probably rounded up, or one too large. Skip that batch."
-            return Finding(Origin("inputs", cause="the batch is empty", advice=advice), call)
+            return Finding(empty_batch(), call)
         if (verdict := self._verdict) is None:
             return Finding(_FINITE, call)
         birth, in_model = verdict.birth, ancestors(self._outputs)

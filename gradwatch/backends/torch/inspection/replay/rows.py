@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-MOST_ROWS = 1000
+from gradwatch.recording.faults import MOST_ROWS
+
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 _REORDERING = ("index_select", "gather", "sort", "topk", "flip", "roll")
 

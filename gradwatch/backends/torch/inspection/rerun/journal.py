@@ -9,8 +9,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradwatch.backends.torch import internals
 from gradwatch.backends.torch.inspection.nests import tensors_in
 from gradwatch.backends.torch.inspection.rerun.state import Saved, restore
+from gradwatch.recording.faults import SECONDS
 
-SECONDS = 60.0
 # Wrappers announce their forward pass to the profiler, before they change anything.
 _PARALLEL = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDP")
 # Batch norm writes these, though its schema does not say so.
