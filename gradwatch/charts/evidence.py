@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from gradwatch.charts.variables.close_up import MAX_LINES
 from gradwatch.charts.variables.grid import Pool
 from gradwatch.checks import Finding
-from gradwatch.checks.registry import checks_of
+from gradwatch.checks.registry import is_event
 from gradwatch.runs.outline import Outline
 
 _TABS = {"vanishing": "depth", "no_gradient": "table"}
@@ -39,8 +39,8 @@ def evidence_for(finding: Finding, outline: Outline, narrowed: range | None = No
     """A range that the viewer has `narrowed` the steps to stays, if the finding shows within it."""
     evidence = _evidence(finding, outline)
     step = finding.step if evidence.step is None else evidence.step
-    is_event = any(check.is_event for check in checks_of(finding.kind))
-    last = step if is_event or evidence.page == "layers" else max(step, finding.last_step or step)
+    is_a_moment = is_event(finding.kind) or evidence.page == "layers"
+    last = step if is_a_moment else max(step, finding.last_step or step)
     shows = narrowed and narrowed.start <= last and step < narrowed.stop
     if shows or finding.kind == "damaged_file":
         return evidence._replace(steps=narrowed)

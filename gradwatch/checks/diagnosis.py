@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from gradwatch.causes.finding import Finding
 from gradwatch.checks.failures.loss_scale import collapsed_from
-from gradwatch.checks.finding import Finding, Findings
+from gradwatch.checks.finding import Findings
 from gradwatch.checks.inputs import SoundPhase, WholePhase, WholeRun
 from gradwatch.checks.ordering import in_order
 from gradwatch.checks.progress import Progress

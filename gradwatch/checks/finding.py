@@ -1,13 +1,12 @@
-"""What a check reports."""
+"""The list that `diagnose` returns. A single `Finding` is defined in `causes.finding`.
+
+Pickles of earlier releases look for both classes in this module, so it keeps its name.
+"""
 
 from html import escape
 
-from gradwatch.causes.finding import SEVERITIES, Evidence, Finding, Severity
+from gradwatch.causes.finding import Finding
 
-__all__ = ["KINDS", "SEVERITIES", "Evidence", "Finding", "Findings", "Severity"]
-
-# The kinds that checks report. `registry.Check` adds each one.
-KINDS: list[str] = []
 _COLOURS = {"error": "#d55e00", "warning": "#b07d00", "info": "#3d8fc4"}
 
 

@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from gradwatch.checks.failures.incidents import Incident, incidents_in
-from gradwatch.checks.finding import Finding
+from gradwatch.causes.finding import Finding
+from gradwatch.checks.failures.incidents import Failures, Incident
 from gradwatch.checks.learning.standing import Standing
 from gradwatch.checks.profile import Profile, Updates
 from gradwatch.checks.progress import Progress
@@ -37,8 +37,12 @@ class WholePhase(Timeline):
     """A phase that has steps, with those that failed."""
 
     @cached_property
+    def failures(self) -> Failures:
+        return Failures(self)
+
+    @cached_property
     def incidents(self) -> list[Incident]:
-        return incidents_in(self)
+        return self.failures.incidents()
 
     @cached_property
     def progress(self) -> Progress:

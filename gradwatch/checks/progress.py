@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gradwatch.causes.finding import Evidence
 from gradwatch.chain.problems import figure
-from gradwatch.checks.finding import Evidence
 from gradwatch.checks.timeline import MIN_STEPS, Timeline
 from gradwatch.events.block import Floats, Records
 
@@ -23,14 +23,14 @@ class Progress:
     steps: Records
     losses: Floats
     # The level at the start of the run, which may lie in an earlier phase.
-    origin: float
+    untrained: float
 
     @classmethod
     def of(cls, timeline: Timeline, earlier: "Progress | None" = None) -> "Progress":
         losses = timeline.column("loss")
         known = np.isfinite(losses)
-        origin = earlier.origin if earlier and not math.isnan(earlier.origin) else None
-        return cls(timeline.steps[known], losses[known], origin or _start(losses[known]))
+        untrained = earlier.untrained if earlier and not math.isnan(earlier.untrained) else None
+        return cls(timeline.steps[known], losses[known], untrained or _start(losses[known]))
 
     @property
     def known(self) -> bool:
@@ -55,7 +55,7 @@ class Progress:
 
     def run_fell(self, share: float) -> bool:
         """The same for the run so far: a phase that resumes a trained model has little to shed."""
-        return self.fell(share) or self.end <= self.origin - share * abs(self.origin)
+        return self.fell(share) or self.end <= self.untrained - share * abs(self.untrained)
 
     def between(self, first: int, last: int) -> Floats:
         start, stop = np.searchsorted(self.steps, [first, last + 1])

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from gradwatch.checks.finding import KINDS, Finding
+from gradwatch.causes.finding import Finding
 
 Given = TypeVar("Given")
 Find = Callable[[Given], Iterable[Finding]]
@@ -55,13 +55,26 @@ class Check(Generic[Given]):
 
 
 CHECKS: list[tuple[Check[Any], Find[Any]]] = []
+KINDS: list[str] = []
 
 
-def checks_of(kind: str) -> list[Check[Any]]:
+def _checks_of(kind: str) -> list[Check[Any]]:
     return [check for check, _ in CHECKS if kind in (check.kind, *check.other_kinds)]
+
+
+def is_event(kind: str) -> bool:
+    return any(check.is_event for check in _checks_of(kind))
+
+
+def recurs(kind: str) -> bool:
+    return any(check.recurs for check in _checks_of(kind))
+
+
+def is_brief(kind: str) -> bool:
+    return any(check.is_brief for check in _checks_of(kind))
 
 
 def causes_of(kind: str) -> set[str]:
     """The kinds that can bring this one about."""
     causes = {check.kind for check, _ in CHECKS if kind in check.leads_to}
-    return causes.union(*(check.follows for check in checks_of(kind)))
+    return causes.union(*(check.follows for check in _checks_of(kind)))

@@ -13,16 +13,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from gradwatch.causes.finding import Evidence, Finding, Severity
 from gradwatch.chain.dialects import Dialect
-from gradwatch.chain.users_stages import is_users_own, spelt
-from gradwatch.checks.finding import Evidence, Finding, Severity
+from gradwatch.checks.series import medians
 from gradwatch.checks.wording import NAMELESS, layer_of, layers_of, moment, vague_moment
 from gradwatch.events.block import Floats, Records
 from gradwatch.events.inspections import Probe
 from gradwatch.runs import Run
 from gradwatch.runs.outline import RAW, Outline, Phase, Variable
 from gradwatch.runs.overview import outline, probes, skips
-from gradwatch.runs.recorded.clips import GLOBAL_CLIPS
 from gradwatch.runs.reduce.streaming import Chunk, stream
 from gradwatch.runs.source import At
 
@@ -105,9 +104,9 @@ class Timeline:
 
     @property
     def unit(self) -> str:
-        """What a count of rows is a count of."""
-        skips = not self.outline.ours and (np.diff(self.gradient_steps) > 1).any()
-        return "logged point" if skips else "step"
+        """The word for one row."""
+        has_gaps = not self.outline.ours and (np.diff(self.gradient_steps) > 1).any()
+        return "logged point" if has_gaps else "step"
 
     @property
     def superseded(self) -> bool:
@@ -116,14 +115,18 @@ class Timeline:
         return self.phase.superseded and self.phase.first_step >= restarted_from
 
     @cached_property
-    def counts(self) -> Records:
-        """The rows that a share is taken over: the current ones, or all if there are none."""
+    def current(self) -> Records:
+        """Marks the rows that no restart has replaced, or all if there are none."""
         replaced: Records = self.table["superseded"].to_numpy(bool)
         return ~replaced | replaced.all()
 
-    def count(self, steps: Iterable[int]) -> int:
-        """How many of these steps no restart has replaced, as in `counts`."""
-        return int(self.counts[[self.row_of(step) for step in steps]].sum())
+    def count_current(self, steps: Iterable[int]) -> int:
+        return int(self.current[[self.row_of(step) for step in steps]].sum())
+
+    @property
+    def is_warming_up(self) -> bool:
+        rates = self.column("learning_rate")
+        return bool(rates[-1] > rates[len(rates) // 2])
 
     @property
     def is_long_enough(self) -> bool:
@@ -199,17 +202,6 @@ class Timeline:
         """`at step 200`, or `between steps 150 and 200` if those are all that was logged."""
         exact = f"at {moment(step, *self.epoch_and_batch(step))}"
         return self._vaguely(step, variables, tag) or exact
-
-    def clip_at(self, norm: float) -> str:
-        """How to clip the global norm there. Empty if the run has a clip at least as tight."""
-        own = [stage for stage in self.phase.chain if stage.kind in GLOBAL_CLIPS]
-        if any(0 < (s.limit or 0) <= norm and len(s.hits) == len(self.names) for s in own):
-            return ""
-        # Another tool's log does not show the clip at 1 that Hugging Face's Trainer has by default.
-        if not self.outline.ours and self.dialect.trainer == "transformers" and norm >= 1:
-            return ""
-        users = (spelt(stage, norm) for stage in own if is_users_own(stage))
-        return next(users, self.dialect.clip.format(norm))
 
     def variables_of(self, layers: Sequence[str]) -> list[str]:
         inside = [(f"{layer}/", f"{layer}.") for layer in layers]
@@ -297,26 +289,3 @@ def timelines(run: Run) -> list[Timeline]:
         Timeline(run, whole, phase, table.iloc[rows.get((phase.attempt, phase.phase), [])])
         for phase in whole.phases
     ]
-
-
-def spans(marked: Records) -> list[slice]:
-    """The unbroken stretches of true elements."""
-    edges = np.flatnonzero(np.diff(marked, prepend=False, append=False)).tolist()
-    return [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
-
-
-def after_gaps(steps: Records, rows: int) -> Records:
-    """Marks that many rows after each long gap in `steps`. What lies before it is no baseline."""
-    marked, strides = np.zeros(len(steps), bool), np.diff(steps)
-    for row in np.flatnonzero(strides > rows * max(1, np.median(strides))) if len(strides) else ():
-        marked[row + 1 : row + 1 + rows] = True
-    return marked
-
-
-def medians(grid: Floats) -> Floats:
-    """The median of each column's values that are not NaN, or NaN if it has none."""
-    known = ~np.isnan(grid).all(axis=0)
-    found = np.full(grid.shape[1], np.nan)
-    if known.any():
-        found[known] = np.nanmedian(grid[:, known], axis=0)
-    return found

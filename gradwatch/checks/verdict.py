@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradwatch.causes import origins
-from gradwatch.checks.finding import SEVERITIES, Finding
+from gradwatch.causes.finding import SEVERITIES, Finding
+from gradwatch.checks.merging import is_set_up
 from gradwatch.checks.wording import counted, opening, since
 from gradwatch.runs.outline import Outline
 
@@ -75,7 +76,7 @@ def _place(found: Finding) -> str:
     """A replay knows better than the gradients, which blame the head for any forward NaN."""
     if (origin := found.origin) and origin.where != "unknown":
         return _inside(origins.part(origin))
-    is_of_layers = "set_up" in found.evidence or not found.stat
+    is_of_layers = is_set_up(found) or not found.stat
     names = found.layers if is_of_layers else found.variables
     return _inside(names[0]) if names else ""
 

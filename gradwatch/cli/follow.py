@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
-from gradwatch.checks.finding import Finding, Severity
+from gradwatch.causes.finding import Finding, Severity
 from gradwatch.checks.verdict import verdict_of
 from gradwatch.cli.usage import say
 from gradwatch.live.follower import Follower

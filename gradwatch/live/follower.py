@@ -5,13 +5,14 @@ import time
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+from gradwatch.causes.finding import Finding
 from gradwatch.checks.diagnosis import unordered
-from gradwatch.checks.finding import Finding
 from gradwatch.checks.ordering import in_order
-from gradwatch.checks.registry import causes_of
+from gradwatch.checks.progress import Progress
+from gradwatch.checks.registry import causes_of, is_event
 from gradwatch.checks.timeline import Timeline, timelines
-from gradwatch.live.told import Told, fault_of, is_event
-from gradwatch.live.waits import wait_for
+from gradwatch.live.told import Told, fault_of
+from gradwatch.live.waits import Wait, wait_for
 from gradwatch.runs import Run
 from gradwatch.runs.overview import outline
 from gradwatch.runs.run import is_whole, narrow
@@ -59,8 +60,11 @@ class Follower:
 
     def _certain(self, found: Sequence[Finding], now: Timeline) -> list[Finding]:
         """What later steps may yet clear is only a note so far, unless it has done harm."""
+        warnings, progress = [f for f in found if f.at_least("warning")], Progress.of(now)
         earlier, self._onsets = self._onsets, {}
-        due = [f for f in found if f.at_least("warning") and self._is_due(f, now, earlier)]
+        due = [f for f in warnings if self._has_waited(f, wait_for(f, now, progress), now, earlier)]
+        if now.probes:
+            due = self._without_unreplayed(due)
         causes = [
             finding
             for finding in found
@@ -69,23 +73,23 @@ class Follower:
         ]
         return [f if f in due or f in causes else replace(f, severity="info") for f in found]
 
-    def _is_due(self, finding: Finding, now: Timeline, earlier: _Onsets) -> bool:
+    def _has_waited(self, finding: Finding, wait: Wait, now: Timeline, earlier: _Onsets) -> bool:
         times = now.column("wall_time")
         onset = finding.step, float(times[now.row_of(finding.step)])
-        if not is_event(finding):  # a state's onset may have left the window
+        if not is_event(finding.kind):  # a state's onset may have left the window
             onset = min(onset, earlier.get(fault_of(finding), onset))
         self._onsets[fault_of(finding)] = onset
         steps, seconds = max(0, now.phase.last_step - onset[0]), max(0, times[-1] - onset[1])
-        wait = wait_for(finding, now)
-        is_due = steps >= wait.steps and seconds >= wait.seconds
-        return is_due and not self._awaits_replay(finding, now)
+        return steps >= wait.steps and seconds >= wait.seconds
 
-    def _awaits_replay(self, finding: Finding, now: Timeline) -> bool:
-        if finding.kind != "non_finite" or finding.origin or not now.probes:
-            return False
-        self._replay_due = self._replay_due or time.monotonic() + self._replay_seconds
-        self._is_waiting = time.monotonic() < self._replay_due
-        return self._is_waiting
+    def _without_unreplayed(self, due: list[Finding]) -> list[Finding]:
+        rest = [finding for finding in due if finding.kind != "non_finite" or finding.origin]
+        if len(rest) == len(due):
+            self._replay_due = None
+        else:
+            self._replay_due = self._replay_due or time.monotonic() + self._replay_seconds
+            self._is_waiting = time.monotonic() < self._replay_due
+        return rest if self._is_waiting else due
 
 
 def _without_ruins(findings: list[Finding], phases: Sequence[Timeline]) -> list[Finding]:

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Hashable, Sequence
 
-from gradwatch.checks.finding import SEVERITIES, Finding
-from gradwatch.checks.registry import checks_of
+from gradwatch.causes.finding import SEVERITIES, Finding
+from gradwatch.checks.registry import is_event
 
 
 class Told:
@@ -19,7 +19,7 @@ class Told:
         new = [finding for finding in findings if finding.step > self._reach(finding)]
         for finding in sorted(findings, key=lambda finding: finding.last_step or 0):
             end = finding.last_step or 0
-            is_over = is_event(finding) and end < last_step
+            is_over = is_event(finding.kind) and end < last_step
             self._covered[fault_of(finding), finding.severity] = end if is_over else math.inf
         return new
 
@@ -31,7 +31,3 @@ class Told:
 def fault_of(finding: Finding) -> Hashable:
     details = [finding.evidence.get(key) for key in ("pattern", "updates")]
     return finding.kind, finding.attempt, finding.stage, finding.tag, *details
-
-
-def is_event(finding: Finding) -> bool:
-    return any(check.is_event for check in checks_of(finding.kind))

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
+from gradwatch.causes.finding import Finding
 from gradwatch.checks.failures.scalars import is_loss
-from gradwatch.checks.finding import Finding
 from gradwatch.checks.learning.losses import RECORD, RUNAWAY_UP
 from gradwatch.checks.learning.standing import Standing
 from gradwatch.checks.learning.units import NEARLY_ALL
@@ -33,10 +33,10 @@ _BY_KIND = {
 }
 
 
-def wait_for(finding: Finding, now: Timeline) -> Wait:
-    """`now` is the phase that is training. What has no rule here waits long."""
-    progress, evidence = Progress.of(now), finding.evidence
-    loss, untrained = progress.before(now.phase.last_step + 1), abs(progress.origin)
+def wait_for(finding: Finding, now: Timeline, progress: Progress) -> Wait:
+    """`now` is the phase that is training, and `progress` its own. What has no rule here waits long."""
+    evidence = finding.evidence
+    loss, untrained = progress.before(now.phase.last_step + 1), abs(progress.untrained)
     has_blown_up = loss > RUNAWAY_UP * untrained
     match finding.kind:
         case kind if kind in _BY_KIND:
@@ -66,8 +66,7 @@ def wait_for(finding: Finding, now: Timeline) -> Wait:
             # The steps after it show whether it came down, and what it did.
             is_over = now.phase.last_step - (finding.last_step or 0) >= 2 * MIN_STEPS
             return AT_ONCE if is_over else A_WHILE
-    rates = now.column("learning_rate")
-    return TO_THE_END if rates[-1] > rates[len(rates) // 2] else LONG
+    return TO_THE_END if now.is_warming_up else LONG
 
 
 def _for_a_failure(finding: Finding, now: Timeline) -> Wait:
@@ -91,4 +90,4 @@ def _is_a_true_jump(finding: Finding, now: Timeline, progress: Progress) -> bool
         return False
     if now.probes:
         return Standing.of(now, progress).is_supervised
-    return float(finding.evidence["peak_loss"]) > RECORD * progress.origin
+    return float(finding.evidence["peak_loss"]) > RECORD * progress.untrained

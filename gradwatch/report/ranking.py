@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from gradwatch.checks.finding import SEVERITIES
+from gradwatch.causes.finding import SEVERITIES
 from gradwatch.events.untrusted import printable
 from gradwatch.report.findings import STYLES, Checked, tally
 

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 import gradwatch as gw
 from gradwatch.chain.plan import Rule, Stage
-from gradwatch.checks.finding import KINDS
+from gradwatch.checks.registry import KINDS
 from gradwatch.events.block import ABSENT, Outcome
 from gradwatch.events.manifest import OptimizerInfo
 from tests.probed import FALLING, SOURCE, probe, write_forward_nan, write_probed

@@ -2,6 +2,9 @@
 
 import numpy as np
 
+from gradwatch.checks.failures.incidents import Failures
+from gradwatch.checks.timeline import timelines
+
 
 def alarms(findings):
     return [(f.kind, f.step) for f in findings if f.severity != "info"]
@@ -9,6 +12,10 @@ def alarms(findings):
 
 def notes(findings):
     return [f.kind for f in findings if f.severity == "info"]
+
+
+def incidents(run):
+    return [incident for phase in timelines(run) for incident in Failures(phase).incidents()]
 
 
 def falling(steps=100, end=0.1):

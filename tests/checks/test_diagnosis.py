@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gradwatch as gw
-from gradwatch.checks.failures.incidents import incidents
-from gradwatch.checks.finding import KINDS, SEVERITIES
+from gradwatch.causes.finding import SEVERITIES
+from gradwatch.checks.registry import KINDS
 from gradwatch.events.block import ABSENT
 from gradwatch.events.manifest import OptimizerInfo
-from tests.checks.answers import alarms, flat, notes
+from tests.checks.answers import alarms, flat, incidents, notes
 from tests.synthetic import Attempt, steady, write_log, write_run
 
 ROOT = Path(__file__).parents[2]

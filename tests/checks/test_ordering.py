@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gradwatch as gw
-from gradwatch.checks.failures.incidents import incidents
+from tests.checks.answers import incidents
 from tests.synthetic import START_TIME, steady, write_log, write_run
 
 

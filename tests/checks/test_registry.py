@@ -5,9 +5,8 @@ import inspect
 
 import pytest
 
-from gradwatch.checks.finding import KINDS
 from gradwatch.checks.inputs import SoundPhase, WholePhase, WholeRun
-from gradwatch.checks.registry import CHECKS, causes_of
+from gradwatch.checks.registry import CHECKS, KINDS, causes_of
 
 
 @pytest.mark.parametrize(("check", "find"), CHECKS, ids=[find.__name__ for _, find in CHECKS])

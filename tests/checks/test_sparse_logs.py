@@ -7,8 +7,8 @@ import pytest
 
 import gradwatch as gw
 from gradwatch.charts import failures, markup
-from gradwatch.checks.failures.incidents import incidents
 from gradwatch.runs import overview
+from tests.checks.answers import incidents
 from tests.synthetic import steady, write_log
 
 POINTS = np.arange(100)

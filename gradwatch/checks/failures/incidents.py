@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gradwatch.checks.timeline import Timeline, spans, timelines
+from gradwatch.checks.series import spans
+from gradwatch.checks.timeline import Timeline
 from gradwatch.checks.wording import layer_of
 from gradwatch.events.block import Records
 from gradwatch.events.inspections import Replay
-from gradwatch.runs import Run
 from gradwatch.runs.outline import RAW, Outline
 from gradwatch.runs.reduce.streaming import chain_norms
 
@@ -68,7 +68,7 @@ class Failures:
 
     def __init__(self, timeline: Timeline) -> None:
         self.timeline = timeline
-        self.failed, self.overflow = failed_rows(timeline), timeline.had_outcome("overflow")
+        self.failed, self.overflow = _failed_rows(timeline), timeline.had_outcome("overflow")
         others = _bridged(timeline, self.failed & ~self.overflow)
         # Rows of the timeline, in order.
         self.spans = sorted(others + spans(self.failed & self.overflow), key=lambda r: r.start)
@@ -77,21 +77,14 @@ class Failures:
     def trace(self, rows: slice) -> Incident:
         return _trace(self.timeline, self.failed, rows, self._following.get(rows.start))
 
-
-def incidents(run: Run) -> list[Incident]:
-    """Those that the checks look at, in the order written. `Failures` has them all."""
-    return [incident for timeline in timelines(run) for incident in incidents_in(timeline)]
-
-
-def incidents_in(timeline: Timeline) -> list[Incident]:
-    """The first `MAX_TRACED` overflows, as many others, and any later ones that tell more."""
-    found = Failures(timeline)
-    chosen: list[slice] = []
-    for is_overflow in (False, True):
-        group = [rows for rows in found.spans if found.overflow[rows.start] == is_overflow]
-        places = {*range(MAX_TRACED), *_telling(timeline, group)}
-        chosen += [rows for place, rows in enumerate(group) if place in places]
-    return [found.trace(rows) for rows in sorted(chosen, key=lambda rows: rows.start)]
+    def incidents(self) -> list[Incident]:
+        """The first `MAX_TRACED` overflows, as many others, and any later ones that tell more."""
+        chosen: list[slice] = []
+        for is_overflow in (False, True):
+            group = [rows for rows in self.spans if self.overflow[rows.start] == is_overflow]
+            places = {*range(MAX_TRACED), *_telling(self.timeline, group)}
+            chosen += [rows for place, rows in enumerate(group) if place in places]
+        return [self.trace(rows) for rows in sorted(chosen, key=lambda rows: rows.start)]
 
 
 def _telling(timeline: Timeline, group: list[slice]) -> Iterator[int]:
@@ -119,7 +112,7 @@ def _telling(timeline: Timeline, group: list[slice]) -> Iterator[int]:
         yield from (int(place) - 1, int(place))
 
 
-def failed_rows(timeline: Timeline) -> Records:
+def _failed_rows(timeline: Timeline) -> Records:
     """The steps on which a gradient was non-finite anywhere along the chain."""
     failed: Records = ~timeline.table["finite"].to_numpy(bool)
     for position in _hiding_places(timeline):
@@ -159,11 +152,11 @@ def _trace(timeline: Timeline, failed: Records, rows: slice, next_row: int | Non
     step = int(first["step"])
     bad, measured = _along_chain(timeline, step)
     counts = bad.sum(axis=1)
-    origin = int(np.argmax(counts > 0))
-    grew = np.flatnonzero(np.diff(counts[origin:]) > 0) + origin
-    taps = [tap.name for tap in phase.taps if tap.position >= origin] or timeline.outline.taps
+    position = int(np.argmax(counts > 0))
+    grew = np.flatnonzero(np.diff(counts[position:]) > 0) + position
+    taps = [tap.name for tap in phase.taps if tap.position >= position] or timeline.outline.taps
     trainable, non_trainable = _harm(timeline, failed, rows, next_row)
-    variables = tuple(timeline.output_first(bad[origin]))
+    variables = tuple(timeline.output_first(bad[position]))
     return Incident(
         step,
         int(timeline.steps[rows.stop - 1]),
@@ -173,9 +166,9 @@ def _trace(timeline: Timeline, failed: Records, rows: slice, next_row: int | Non
         phase=phase.phase,
         superseded=bool(first["superseded"]),
         variables=variables,
-        nearest_clean=_nearest_clean(timeline.names, bad[origin], measured[origin]),
+        nearest_clean=_nearest_clean(timeline.names, bad[position], measured[position]),
         tap=taps[0] if taps else RAW,
-        made_by=origin - 1 if origin else None,
+        made_by=position - 1 if position else None,
         spread_by=int(grew[0]) if len(grew) else None,
         spread_to=int(counts.max()),
         outcome=first["outcome"] if timeline.outline.ours else None,

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gradwatch.causes.finding import Finding
 from gradwatch.chain.problems import figure
 from gradwatch.checks.failures.incidents import Incident
-from gradwatch.checks.finding import Finding
 from gradwatch.checks.inputs import WholePhase
 from gradwatch.checks.registry import Check
-from gradwatch.checks.timeline import Timeline, spans
+from gradwatch.checks.series import spans
+from gradwatch.checks.timeline import Timeline
 from gradwatch.checks.wording import counted, gradient_of, opening
 
 # Each skip halves the scale, so this many in a row take a scaler's first scale far below 1.
@@ -27,18 +28,26 @@ def persists(incident: Incident) -> bool:
 
 def collapsed_from(timeline: Timeline) -> int | None:
     """The step from which the scale stays under 1, so that gradients round to zero."""
-    usable = np.flatnonzero(timeline.column("loss_scale") >= COLLAPSED_SCALE)
-    has_collapsed = len(usable) and timeline.column("loss_scale")[-1] < COLLAPSED_SCALE
+    scales = timeline.column("loss_scale")
+    usable = np.flatnonzero(scales >= COLLAPSED_SCALE)
+    has_collapsed = len(usable) and scales[-1] < COLLAPSED_SCALE
     return int(timeline.steps[usable[-1] + 1]) if has_collapsed else None
 
 
-def _is_no_overflow(failure: Finding, own: Finding) -> bool:
-    """The scaler skips a step for any NaN, and has then only done its job."""
-    origin = failure.origin
+def is_no_overflow(finding: Finding) -> bool:
+    """Whether a replay traced it to anything but values that grew too large."""
+    origin = finding.origin
     return origin is not None and origin.where != "unknown" and not origin.overflowed
 
 
-@Check("loss_scale", WholePhase, order=20, stands_back_for=("non_finite",), when=_is_no_overflow)
+@Check(
+    "loss_scale",
+    WholePhase,
+    order=20,
+    # The scaler skips a step for any NaN, and has then only done its job.
+    stands_back_for=("non_finite",),
+    when=lambda failure, _: is_no_overflow(failure),
+)
 def loss_scale(timeline: WholePhase) -> Iterator[Finding]:
     overflows = [incident for incident in timeline.incidents if incident.outcome == "overflow"]
     if not overflows:
@@ -58,7 +67,7 @@ def loss_scale(timeline: WholePhase) -> Iterator[Finding]:
         lead = max(overflows, key=lambda incident: incident.step_count)
     # If the trouble itself was replaced, the finding is about the attempt as it went.
     if not lead.superseded:
-        skipped, scales = skipped[timeline.counts], scales[timeline.counts]
+        skipped, scales = skipped[timeline.current], scales[timeline.current]
     variables, count = list(lead.variables), int(skipped.sum())
     yield timeline.finding(
         "error" if stuck else "warning",

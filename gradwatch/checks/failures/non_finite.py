@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from gradwatch.causes import origins
+from gradwatch.causes.finding import Evidence, Finding, Severity
 from gradwatch.chain.problems import listing
 from gradwatch.chain.users_stages import is_users_own, spelt
 from gradwatch.chain.wrappers import USER_CODE
-from gradwatch.checks.failures.incidents import Incident, failed_rows
+from gradwatch.checks.failures.incidents import Incident
 from gradwatch.checks.failures.loss_scale import PERSISTENT_SKIPS, collapsed_from, persists
-from gradwatch.checks.finding import Evidence, Finding, Severity
 from gradwatch.checks.inputs import WholePhase
 from gradwatch.checks.registry import Check
 from gradwatch.checks.timeline import Timeline
@@ -45,17 +45,16 @@ def _is_harmful(incident: Incident, first: Incident) -> bool:
     return bool(incident.harmed) or not (incident.recovered or is_held)
 
 
-def _report(timeline: Timeline, group: list[Incident]) -> Finding:
+def _report(timeline: WholePhase, group: list[Incident]) -> Finding:
     first, last = group[0], group[-1]
     within = (timeline.steps >= first.first_step) & (timeline.steps <= last.last_step)
-    failed = failed_rows(timeline) & within
+    failed = timeline.failures.failed & within
     replaced = failed & timeline.table["superseded"].to_numpy() & (not first.superseded)
-    counts = failed & ~replaced
-    if last.superseded and not first.superseded:
-        last = replace(last, last_step=int(timeline.steps[counts][-1]), recovered=True)
-    elif replaced.any():
-        last = replace(last, last_step=int(timeline.steps[counts][-1]))
-    count = int(counts.sum())
+    current = failed & ~replaced
+    if replaced.any():
+        end = int(timeline.steps[current][-1])
+        last = replace(last, last_step=end, recovered=last.recovered or last.superseded)
+    count = int(current.sum())
     evidence: Evidence = {"failed_steps": count, "failed_first": len(first.variables)}
     if first.nearest_clean:
         evidence["nearest_clean_layer"] = first.nearest_clean
@@ -64,17 +63,18 @@ def _report(timeline: Timeline, group: list[Incident]) -> Finding:
     if harmed := first.harmed_trainable + first.harmed_non_trainable:
         evidence["harmed_weights"] = ", ".join(harmed)
     tag = _failed_tag(timeline, first)
-    sentences = [*_origin(timeline, first, tag), *_aftermath(first, last, count, timeline.unit)]
+    sentences = [*_onset(timeline, first, tag), *_aftermath(first, last, count, timeline.unit)]
     if replaced.any():
         sentences.append(f"A restart replaced {int(replaced.sum()):,} more that failed.")
     if first.outcome == "overflow" and (step := collapsed_from(timeline)) is not None:
         sentences.append(f"From step {step:,} the loss scale is under 1, so gradients round to 0.")
+    way_out = list(_how_to_go_on(timeline, first))
     finding = timeline.finding(
         _severity(timeline, first, last),
         list(first.variables),
         first.first_step,
         " ".join(sentences),
-        " ".join([*_where_to_look(timeline, first), *_how_to_go_on(timeline, first)]),
+        " ".join([*_where_to_look(timeline, first), *way_out]),
         evidence,
         last_step=last.last_step,
         superseded=first.superseded,
@@ -83,7 +83,7 @@ def _report(timeline: Timeline, group: list[Incident]) -> Finding:
         tag=tag,
         stage=first.spread_by if first.made_by is None else first.made_by,
     )
-    return replayed(finding, first.replay, " ".join(_how_to_go_on(timeline, first)))
+    return replayed(finding, first.replay, " ".join(way_out))
 
 
 def replayed(finding: Finding, replay: Replay | None, more_advice: str = "") -> Finding:
@@ -141,7 +141,7 @@ def _failed_tag(timeline: Timeline, incident: Incident) -> str | None:
     return None
 
 
-def _origin(timeline: Timeline, incident: Incident, tag: str | None) -> Iterator[str]:
+def _onset(timeline: Timeline, incident: Incident, tag: str | None) -> Iterator[str]:
     chain = timeline.phase.chain
     when = opening(timeline.when(incident.first_step, incident.variables, tag))
     subject = f"the global norm {tag!r}" if tag else gradient_of(list(incident.variables))

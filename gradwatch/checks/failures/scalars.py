@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from gradwatch.causes.finding import Evidence, Finding, Severity
 from gradwatch.chain.problems import listing
 from gradwatch.checks.failures.incidents import replay_of
 from gradwatch.checks.failures.non_finite import replayed
-from gradwatch.checks.finding import Evidence, Finding, Severity
 from gradwatch.checks.inputs import WholeRun
 from gradwatch.checks.registry import Check
 from gradwatch.checks.timeline import Timeline

@@ -1,1 +1,1 @@
-"""Faults in the record itself, and not in training. Read `recording` first."""
+"""Faults in the record itself, and not in training."""

@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 import numpy as np
 
-from gradwatch.checks.finding import Finding
+from gradwatch.causes.finding import Finding
 from gradwatch.checks.inputs import WholeRun
 from gradwatch.checks.registry import Check
 from gradwatch.checks.wording import counted, joined_with_and

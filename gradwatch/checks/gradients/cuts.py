@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from gradwatch.causes import origins
+from gradwatch.causes.finding import Finding
 from gradwatch.chain.problems import listing
-from gradwatch.checks.finding import Finding
 from gradwatch.checks.inputs import SoundPhase, WholeRun
 from gradwatch.checks.registry import Check
 from gradwatch.checks.wording import layers_of
@@ -39,7 +39,7 @@ def no_gradient(timeline: SoundPhase) -> Iterator[Finding]:
         yield _traced(finding, next((c for c in cuts if variables[0] in c.variables), None))
 
 
-@Check("no_gradient", WholeRun, order=10)
+@Check("no_gradient", WholeRun, order=15)
 def refused(whole: WholeRun) -> Iterator[Finding]:
     """The optimizer raised, so the run has no step to show it."""
     for attempt, cuts in whole.outline.cuts.items():
@@ -69,12 +69,11 @@ def refused(whole: WholeRun) -> Iterator[Finding]:
 def _traced(finding: Finding, cut: Cut | None) -> Finding:
     if cut is None or (origin := cut.origin).where == "unknown":
         return finding
+    layers = [*filter(None, [origin.layer]), *finding.layers]
     return replace(
         finding,
         message=f"{origin.cause}{origins.place(origin)} has no derivative. {finding.message}",
         advice=origin.advice,
-        layers=[*dict.fromkeys([origin.layer, *finding.layers])]
-        if origin.layer
-        else finding.layers,
+        layers=[*dict.fromkeys(layers)],
         origin=origin,
     )

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from gradwatch.causes.finding import Finding
 from gradwatch.chain.problems import figure
-from gradwatch.checks.finding import Finding
 from gradwatch.checks.inputs import SoundPhase
 from gradwatch.checks.progress import LEARNED, RECOVERED, Progress
 from gradwatch.checks.registry import Check
-from gradwatch.checks.rules.clipping import suggested_clip
+from gradwatch.checks.rules.clipping import clip_to_try, suggested_clip
 from gradwatch.checks.timeline import MIN_STEPS, Curve
 from gradwatch.checks.wording import layer_of, opening, since, times
 from gradwatch.events.block import Floats
@@ -99,7 +99,7 @@ def _runaway(timeline: SoundPhase, curve: Curve) -> Finding | None:
         return None
     variables = timeline.largest_at(top)
     clip = suggested_clip(norms[:onset]) or usual
-    how = timeline.clip_at(clip)
+    how = clip_to_try(timeline, clip)
     evidence = {"usual_norm": usual, "peak_norm": levels[peak], "peak_step": top}
     when, until = timeline.when(step, variables, tag), f" by step {top:,}" * (top > step)
     return timeline.finding(

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gradwatch.causes.finding import Finding
 from gradwatch.chain.problems import figure
-from gradwatch.checks.finding import Finding
 from gradwatch.checks.gradients.spikes import ends_epoch
 from gradwatch.checks.inputs import SoundPhase
 from gradwatch.checks.registry import Check

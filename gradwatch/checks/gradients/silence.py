@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradwatch.checks.finding import Finding
+from gradwatch.causes.finding import Finding
 from gradwatch.checks.inputs import SoundPhase
 from gradwatch.checks.registry import Check
 from gradwatch.checks.timeline import MIN_POINTS, MIN_STEPS
@@ -30,7 +30,7 @@ def dead(timeline: SoundPhase) -> Iterator[Finding]:
     )
     whole = [name for name, own in timeline.layers.items() if silent[own].all()]
     only_biases = timeline.is_bias[silent].all()
-    fitted = abs(progress.end) < FITTED * abs(progress.origin)
+    fitted = abs(progress.end) < FITTED * abs(progress.untrained)
     if fitted:
         advice = "The loss is 0 too: the model fits its data, and training can stop."
     elif only_biases:

@@ -7,15 +7,16 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from gradwatch.causes.finding import Evidence, Finding
 from gradwatch.chain.problems import figure
 from gradwatch.chain.processors import SkipSpikes
 from gradwatch.chain.spikes import LEAST_SEEN
-from gradwatch.checks.finding import Evidence, Finding
 from gradwatch.checks.inputs import SoundPhase
 from gradwatch.checks.progress import Progress
 from gradwatch.checks.registry import Check
-from gradwatch.checks.rules.clipping import suggested_clip
-from gradwatch.checks.timeline import MIN_STEPS, Curve, Timeline, after_gaps, spans
+from gradwatch.checks.rules.clipping import clip_to_try, suggested_clip
+from gradwatch.checks.series import after_gaps, spans
+from gradwatch.checks.timeline import MIN_STEPS, Curve, Timeline
 from gradwatch.checks.wording import batches, counted, layer_of, opening, times
 from gradwatch.runs.recorded.skips import guards_in
 
@@ -115,13 +116,15 @@ def _is_serious(timeline: SoundPhase, spike: _Spike) -> bool:
 def _set_back(spike: _Spike, progress: Progress) -> bool:
     before = progress.before(spike.first_step, 2 * MIN_STEPS)
     rise = progress.after(spike.last_step, 2 * MIN_STEPS) - before
-    return rise > (LOSS_RISE - 1) * abs(before) and rise > SETBACK * abs(progress.origin - before)
+    return rise > (LOSS_RISE - 1) * abs(before) and rise > SETBACK * abs(
+        progress.untrained - before
+    )
 
 
 def _loss_jumped(spike: _Spike, progress: Progress) -> bool:
     """Whether its batch did far worse than an untrained model does."""
     losses = progress.between(spike.first_step, spike.last_step)
-    return len(losses) > 0 and losses.max() > JUMP * abs(progress.origin)
+    return len(losses) > 0 and losses.max() > JUMP * abs(progress.untrained)
 
 
 def _was_clipped(timeline: Timeline, spike: _Spike) -> bool:
@@ -160,20 +163,18 @@ def _report(
     ]
     if variables:
         sentences.append(f"It was largest in {layer_of(variables[0])!r}.")
-    before, own = (
-        progress.before(lead.first_step),
-        progress.between(lead.first_step, lead.last_step),
-    )
+    before = progress.before(lead.first_step)
+    own = progress.between(lead.first_step, lead.last_step)
     if len(own) and not np.isnan(before):
         after = f", and then {figure(progress.after(lead.last_step))}" * _set_back(lead, progress)
         sentences.append(
             f"The loss was {figure(before)} before it, {figure(own.max())} on it{after}."
         )
-    if (count := timeline.count(spike.peak_step for spike in group)) > 1:
+    if (count := timeline.count_current(spike.peak_step for spike in group)) > 1:
         batch, *others = {timeline.epoch_and_batch(s.peak_step)[1] for s in group[:_MAX_JUDGED]}
         same = "" if others or batch is None else f", all at batch {batch}"
         sentences.append(f"There were {counted(count, 'such spike')}{same}.")
-    how = timeline.clip_at(clip)
+    how = clip_to_try(timeline, clip)
     if _was_clipped(timeline, lead):
         advice = f"The clip held it. Look in {batches(when)} for outliers or wrong labels."
         advice += _offer_to_skip(timeline, lead)

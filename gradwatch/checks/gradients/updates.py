@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gradwatch.causes.finding import Evidence, Finding
 from gradwatch.chain.problems import figure
-from gradwatch.checks.finding import Evidence, Finding
 from gradwatch.checks.inputs import SoundPhase
 from gradwatch.checks.learning.units import (
     MOST,
@@ -17,7 +17,8 @@ from gradwatch.checks.learning.units import (
 from gradwatch.checks.progress import CONVERGED, LEARNED, MOVED, RECOVERED, Progress
 from gradwatch.checks.rates import Rates, own_rate
 from gradwatch.checks.registry import Check
-from gradwatch.checks.timeline import MIN_POINTS, medians
+from gradwatch.checks.series import medians
+from gradwatch.checks.timeline import MIN_POINTS
 from gradwatch.checks.wording import since, times
 from gradwatch.events.block import Floats
 from gradwatch.events.stats import UPDATE_RATIO
@@ -53,27 +54,23 @@ def too_large(timeline: SoundPhase) -> Iterator[Finding]:
     # Weights that start at zero have no first ratio, and stay as small as their updates a while.
     grid = np.where(np.isnan(updates.ratios[:1]), np.nan, updates.ratios)
     overall, typical = medians(grid.T), medians(grid)
-    violent = [
-        int(window)
-        for window in np.flatnonzero(overall > TOO_LARGE_AT_ONCE)
-        if _threw_off(progress, int(updates.steps[window]))
-    ]
-    window: int | None
-    if violent:
-        window, ratios, limit = violent[0], grid[violent[0]], TOO_LARGE_AT_ONCE
+    violent = (int(window) for window in np.flatnonzero(overall > TOO_LARGE_AT_ONCE))
+    window = next((w for w in violent if _threw_off(progress, int(updates.steps[w]))), None)
+    harmed, lasts = _is_harmed(timeline), False
+    if window is not None:
+        ratios, limit = grid[window], TOO_LARGE_AT_ONCE
     elif timeline.is_long_enough and len(overall) >= MIN_POINTS and (typical > TOO_LARGE).any():
         window = int(np.argmax(grid[:, np.nanargmax(typical)] > TOO_LARGE))
-        ratios, limit = typical, TOO_LARGE
-    elif (window := _fast_and_harmful(timeline, overall)) is not None:
+        ratios, limit, lasts = typical, TOO_LARGE, True
+    elif harmed and (window := _first_at_a_high_rate(timeline, overall)) is not None:
         ratios, limit = grid[window], overall[window] / 2
-        violent = [window]
     else:
         return
     variables = timeline.ranked(-ratios, ratios > limit)
     step, worst, name = int(updates.steps[window]), np.nanmax(ratios), variables[0]
     rate = float(timeline.column("learning_rate")[timeline.row_of(step)])
     when = timeline.when(step, [name])
-    rates, harmed = Rates.of(timeline, step), _is_harmed(timeline)
+    rates = Rates.of(timeline, step)
     if len(variables) < np.count_nonzero(~np.isnan(ratios)) / 2 and not rates.is_high:
         factor = figure(max(0.01, USUAL / worst), 1)
         advice = f"Slow those variables with {own_rate(timeline)}, by a factor near {factor}."
@@ -83,7 +80,7 @@ def too_large(timeline: SoundPhase) -> Iterator[Finding]:
         "info" if progress.fell(RECOVERED) and not harmed else "warning",
         variables,
         step,
-        f"Updates are too large: {when if violent else since(when)}, one moves "
+        f"Updates are too large: {since(when) if lasts else when}, one moves "
         f"{name!r} by {times(worst)} its own norm, where {USUAL:g} is usual.{progress.sentence()}",
         advice,
         _evidence("too large", worst, rate, progress),
@@ -99,10 +96,8 @@ def _is_harmed(timeline: SoundPhase) -> bool:
     return timeline.standing.is_stalled or undone or broke or bool(sharp_attention(timeline))
 
 
-def _fast_and_harmful(timeline: SoundPhase, overall: Floats) -> int | None:
-    """The first window of large updates at a rate above the usual ones, if harm followed."""
-    if not _is_harmed(timeline):
-        return None
+def _first_at_a_high_rate(timeline: SoundPhase, overall: Floats) -> int | None:
+    """The first window of brisk updates at a rate above the usual ones."""
     large = (int(window) for window in np.flatnonzero(overall > BRISK))
     return next((w for w in large if Rates.of(timeline, timeline.updates.steps[w]).is_high), None)
 
@@ -134,13 +129,13 @@ def too_small(timeline: SoundPhase) -> Iterator[Finding]:
     """Even the fastest variable at its fastest: warm-up, decay and convergence all pass."""
     updates, progress = timeline.updates, timeline.progress
     fastest = float(np.fmax.reduce(updates.ratios, axis=None, initial=np.nan))
-    rates = timeline.column("learning_rate")
-    warming_up, advice = rates[-1] > rates[len(rates) // 2], Rates.of(timeline).raised()
+    rates = Rates.of(timeline)
+    advice = rates.raised()
     idle = fastest < TOO_SMALL and timeline.is_long_enough and not progress.fell(MOVED)
     slow = fastest < SLUGGISH and timeline.standing.is_stalled and advice
-    if warming_up or not (idle or slow):
+    if timeline.is_warming_up or not (idle or slow):
         return
-    typical, rate = medians(updates.ratios), float(np.fmax.reduce(rates))
+    typical, rate = medians(updates.ratios), rates.rate
     if not fastest:
         advice = "Check that the learning rate is not 0, and that the weights are not float16."
     elif advice is None:

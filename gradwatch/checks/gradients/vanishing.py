@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gradwatch.causes.finding import Finding
 from gradwatch.chain.problems import figure
-from gradwatch.checks.finding import Finding
 from gradwatch.checks.gradients.updates import USUAL
 from gradwatch.checks.inputs import SoundPhase
 from gradwatch.checks.progress import LEARNED, MOVED
 from gradwatch.checks.registry import Check
-from gradwatch.checks.timeline import MIN_POINTS, medians
+from gradwatch.checks.series import medians
+from gradwatch.checks.timeline import MIN_POINTS
 from gradwatch.checks.wording import counted, times
 from gradwatch.events.block import Floats, Records
 

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from gradwatch.causes.finding import Finding
 from gradwatch.chain.problems import figure
-from gradwatch.checks.finding import Finding
 from gradwatch.checks.gradients.spikes import WINDOW, ends_epoch
 from gradwatch.checks.inputs import SoundPhase
 from gradwatch.checks.progress import LEARNED
 from gradwatch.checks.rates import Rates
 from gradwatch.checks.registry import Check
-from gradwatch.checks.timeline import MIN_STEPS, after_gaps, spans
+from gradwatch.checks.series import after_gaps, spans
+from gradwatch.checks.timeline import MIN_STEPS
 from gradwatch.checks.wording import batches, counted, opening, since
 
 # A jump is this many times the median before it, and this many deviations above it on a log scale.
@@ -46,7 +47,7 @@ def loss_spike(timeline: SoundPhase) -> Iterator[Finding]:
 def bottomless(timeline: SoundPhase) -> Iterator[Finding]:
     """A likelihood goes below 0 too, but it levels off."""
     progress = timeline.progress
-    losses, scale = progress.losses, max(abs(progress.origin), abs(progress.start), 1)
+    losses, scale = progress.losses, max(abs(progress.untrained), abs(progress.start), 1)
     if len(losses) > MIN_STEPS and progress.end < -RUNAWAY_DOWN * scale:
         middle = progress.before(int(progress.steps[len(losses) // 2]))
         if progress.end < 1.5 * middle:
@@ -59,7 +60,7 @@ def bottomless(timeline: SoundPhase) -> Iterator[Finding]:
 
 def _runaway(timeline: SoundPhase) -> Finding | None:
     progress = timeline.progress
-    scale = max(abs(progress.origin), abs(progress.start))
+    scale = max(abs(progress.untrained), abs(progress.start))
     if not (progress.end > RUNAWAY_UP * scale and timeline.standing.is_supervised):
         return None
     row = int(np.flatnonzero(progress.losses <= max(scale, progress.losses[0]))[-1])
@@ -109,19 +110,19 @@ def _jump(timeline: SoundPhase) -> Finding | None:
         *(moves.rolling(n, min_periods=MIN_STEPS - 1).median().to_numpy() for n in (WINDOW, 20))
     )
     high = losses > level * np.maximum(JUMP, np.exp(np.minimum(50, DEVIATIONS * noise)))
-    high &= (losses - level > RISE * abs(progress.origin)) & ~after_gaps(steps, 2 * MIN_STEPS)
+    high &= (losses - level > RISE * abs(progress.untrained)) & ~after_gaps(steps, 2 * MIN_STEPS)
     ordinary = pd.Series(np.where(high, 0, losses)).rolling(2 * MIN_STEPS, min_periods=1).max()
     jumps = [r for r in spans(high) if losses[r].max() > RECORD * ordinary[r.start]]
     jumps = [r for r in jumps if r.stop > r.start + 1 or not ends_epoch(timeline, steps[r.start])]
     if not jumps:
         return None
-    worse = (r for r in jumps if losses[r].max() > RECORD * progress.origin)
+    worse = (r for r in jumps if losses[r].max() > RECORD * progress.untrained)
     rows = next(worse, jumps[0])
     step, peak, usual = int(steps[rows.start]), float(losses[rows].max()), float(level[rows.start])
     after = progress.after(int(steps[rows.stop - 1]), 2 * MIN_STEPS)
     lasts = after > JUMP * usual or rows.stop - rows.start > MIN_STEPS
     when = timeline.when(step, tag=timeline.outline.loss_tag)
-    count = timeline.count(steps[jump.start] for jump in jumps)
+    count = timeline.count_current(steps[jump.start] for jump in jumps)
     sentences = [
         f"{opening(when)}, the loss jumped from {figure(usual)} to {figure(peak)}",
         f", and stayed near {figure(after)}." if after > JUMP * usual else ".",
@@ -136,12 +137,12 @@ def _jump(timeline: SoundPhase) -> Finding | None:
     # A brisk run stumbles now and then, but not to worse than an untrained model.
     is_grave = (
         lasts
-        or peak > RECORD * progress.origin
+        or peak > RECORD * progress.untrained
         or peak / usual > np.exp(min(50, STARK * noise[rows.start]))
     )
     # The losses of a GAN, and of reinforcement learning, swing by nature.
-    had_learned = usual < (1 - LEARNED) * progress.origin
-    is_wrecked = progress.before(int(steps[-1]) + 1, MIN_STEPS) > WRECKED * progress.origin
+    had_learned = usual < (1 - LEARNED) * progress.untrained
+    is_wrecked = progress.before(int(steps[-1]) + 1, MIN_STEPS) > WRECKED * progress.untrained
     is_steady = timeline.standing.is_supervised or (
         had_learned and (progress.run_fell(LEARNED) or is_wrecked)
     )

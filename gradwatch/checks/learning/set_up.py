@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gradwatch.causes.finding import Finding
 from gradwatch.causes.mistake import Mistake
 from gradwatch.causes.set_up import mistakes
 from gradwatch.causes.signal import unbounded_recurrence
 from gradwatch.chain.problems import figure
-from gradwatch.checks.finding import Finding
 from gradwatch.checks.inputs import WholePhase
 from gradwatch.checks.learning.standing import POOR, Standing
 from gradwatch.checks.profile import Updates
@@ -109,19 +109,17 @@ def _gradients_are_tiny(timeline: WholePhase) -> bool:
 
 
 def _runaway_state(timeline: WholePhase, standing: Standing) -> Iterator[Mistake]:
-    if not (
-        layers := [layer for probe in timeline.probes for layer in unbounded_recurrence(probe)]
-    ):
+    layers = [layer for probe in timeline.probes for layer in unbounded_recurrence(probe)]
+    if not layers:
         return
     lead = max(layers, key=lambda layer: (layer.max_abs or 0) if layer.finite else np.inf)
     origins = [i.replay.origin for i in timeline.incidents if i.replay]
     overflowed = not lead.finite or any(origin.overflowed for origin in origins)
     state = np.inf if overflowed else lead.max_abs or 0.0
     norms = timeline.column("global_norm")
-    has_run_away = state > RUNAWAY_STATE or np.fmax.reduce(norms) > RUNAWAY_STATE * np.nanmedian(
-        [*norms, 0]
-    )
-    if has_run_away and not (standing.is_well and not overflowed):
+    usual = np.nanmedian(np.append(norms, 0))  # the 0 is for a phase that is all NaN
+    has_run_away = state > RUNAWAY_STATE or np.fmax.reduce(norms) > RUNAWAY_STATE * usual
+    if has_run_away and (overflowed or not standing.is_well):
         grew = f": it reached {figure(state, 2)}" if RUNAWAY_STATE < state < np.inf else ""
         yield Mistake(
             "exploding",

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Iterator
 
-import numpy as np
-
+from gradwatch.causes.finding import Finding
 from gradwatch.chain.problems import figure, listing
-from gradwatch.checks.finding import Finding
 from gradwatch.checks.inputs import SoundPhase
 from gradwatch.checks.registry import Check
-from gradwatch.checks.timeline import medians
 
 # A layer's output hardly depends on the example if less of it than this differs between rows.
 COLLAPSED = 1e-2
+_OPEN_QUESTIONS = (
+    "See that inputs and labels still belong together after any shuffle, and that the model can "
+    "fit one small batch. It may also just need more steps."
+)
 
 
 @Check("not_learning", SoundPhase, order=1000)
@@ -25,7 +26,7 @@ def not_learning(timeline: SoundPhase) -> Iterator[Finding]:
     guess = f", and a constant guess gets {figure(standing.guess)}" if known else ""
     unknown = f"The cause is not known. {_ruled_out(timeline)} {_OPEN_QUESTIONS}"
     layers, clue, advice = next(_clues(timeline), ([], "", unknown))
-    steps = timeline.steps[timeline.counts]
+    steps = timeline.steps[timeline.current]
     yield timeline.finding(
         "warning",
         timeline.variables_of(layers),
@@ -38,12 +39,6 @@ def not_learning(timeline: SoundPhase) -> Iterator[Finding]:
         | ({} if clue else {"cause": "unknown"}),
         layers=layers,
     )
-
-
-_OPEN_QUESTIONS = (
-    "See that inputs and labels still belong together after any shuffle, and that the model can "
-    "fit one small batch. It may also just need more steps."
-)
 
 
 def _clues(timeline: SoundPhase) -> Iterator[tuple[list[str], str, str]]:
@@ -62,16 +57,12 @@ def _clues(timeline: SoundPhase) -> Iterator[tuple[list[str], str, str]]:
             yield [layer.layer], f"{layer.layer!r} gives the same for every example.", advice
 
 
-def _updates(timeline: SoundPhase) -> float:
-    return float(medians(medians(timeline.updates.ratios)[:, None])[0])
-
-
 def _ruled_out(timeline: SoundPhase) -> str:
     last = timeline.probes[-1]
     cleared = ["the scale of the data", "dead or saturated units", "gradients that fade or explode"]
     if all(head.loss != "custom" for head in last.heads):
         cleared.insert(0, "a head that does not fit the loss")
-    if not np.isnan(_updates(timeline)):
+    if len(timeline.updates.steps):
         cleared.append("updates of an extreme size")
     flat = [f for f in last.layers if f.variation is not None and f.variation < COLLAPSED]
     collapse = f"From {flat[0].layer!r} on, every example gives much the same. " if flat else ""

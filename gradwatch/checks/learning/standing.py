@@ -7,7 +7,7 @@ import numpy as np
 
 from gradwatch.checks.progress import LEARNED, MOVED, Progress
 from gradwatch.checks.timeline import Timeline
-from gradwatch.events.inspections import Head, Probe
+from gradwatch.events.inspections import Head, LayerOutput, Probe
 
 # Shares of a constant guess's loss. Above the first, a model has learned next to nothing.
 STALLED, POOR, WELL = 0.88, 0.7, 0.5
@@ -57,9 +57,8 @@ def _has_guess(head: Head) -> bool:
 
 
 def _had_time(timeline: Timeline) -> bool:
-    rates = timeline.column("learning_rate")
-    is_warming_up = rates[len(rates) // 2] < rates[-1] < 1e-4
-    return timeline.had_outcome("applied").sum() >= MIN_UPDATES and not is_warming_up
+    has_yet_to_start = timeline.is_warming_up and timeline.column("learning_rate")[-1] < 1e-4
+    return timeline.had_outcome("applied").sum() >= MIN_UPDATES and not has_yet_to_start
 
 
 def _is_no_better(usable: Probe, last: Probe, share: float) -> bool:
@@ -79,14 +78,17 @@ def _is_untrained(probe: Probe) -> bool:
     head = probe.heads[0]
     if head.loss.endswith("categorical_crossentropy") and head.value is not None:
         return head.value > STALLED * math.log(max(2, head.outputs.shape[-1]))
-    output = next((layer for layer in probe.layers if layer.layer == head.layer), None)
+    output = _head_output(probe)
     return output is not None and output.variation is not None and output.variation < 0.05
 
 
 def _spread(probe: Probe) -> float:
     """By how much the outputs differ from one example to the next."""
-    name = probe.heads[0].layer
-    output = next((layer for layer in probe.layers if layer.layer == name), None)
+    output = _head_output(probe)
     if output is None or output.variation is None:
         return probe.heads[0].outputs.std or 0.0
     return (output.rms or 0.0) * output.variation
+
+
+def _head_output(probe: Probe) -> LayerOutput | None:
+    return next((layer for layer in probe.layers if layer.layer == probe.heads[0].layer), None)

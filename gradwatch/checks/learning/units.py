@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradwatch.causes.finding import Finding, Severity
 from gradwatch.chain.problems import figure
-from gradwatch.checks.finding import Finding, Severity
 from gradwatch.checks.inputs import SoundPhase
 from gradwatch.checks.registry import Check
 from gradwatch.checks.wording import counted
@@ -88,7 +88,7 @@ def is_grave(timeline: SoundPhase, stuck: Stuck) -> bool:
 @Check(
     "dead_units",
     SoundPhase,
-    order=70,
+    order=72,
     follows=("update_ratio", "exploding", "spike", "loss_spike"),
     leads_to=("dead", "vanishing"),
 )
@@ -112,17 +112,17 @@ def dead_units(timeline: SoundPhase) -> Iterator[Finding]:
 @Check(
     "saturated",
     SoundPhase,
-    order=70,
+    order=74,
     follows=("update_ratio", "spike", "loss_spike"),
     leads_to=("dead", "vanishing"),
 )
 def saturated(timeline: SoundPhase) -> Iterator[Finding]:
     if found := sharp_attention(timeline):
         lead = found[0]
-        is_grave = lead.value > RUNAWAY_LOGIT or not timeline.standing.is_well
+        did_harm = lead.value > RUNAWAY_LOGIT or not timeline.standing.is_well
         yield _finding(
             timeline,
-            "warning" if is_grave else "info",
+            "warning" if did_harm else "info",
             found,
             f"The attention logits of {lead.layer.layer!r} reach {figure(lead.value, 2)}, so each "
             "position attends to one other, and next to no gradient passes.",
@@ -147,13 +147,13 @@ def _report(timeline: SoundPhase, found: list[Stuck], fault: str, advice: str) -
     others = f" So are most of those of {counted(len(found) - 1, 'other layer')}." * bool(found[1:])
     name = repr(lead.layer.layer) + f", after {lead.owner!r}," * (lead.owner != lead.layer.layer)
     message = f"{lead.value:.0%} of the units of {name} {fault}.{first}{others}"
-    grade: Severity = "warning" if is_grave(timeline, lead) else "info"
-    return _finding(timeline, grade, found, message, advice, "share")
+    severity: Severity = "warning" if is_grave(timeline, lead) else "info"
+    return _finding(timeline, severity, found, message, advice, "share")
 
 
 def _finding(
     timeline: SoundPhase,
-    grade: Severity,
+    severity: Severity,
     found: list[Stuck],
     message: str,
     advice: str,
@@ -168,7 +168,7 @@ def _finding(
     vaguely = earlier and step == lead.since.step and step > earlier[-1] + 1
     when = {"when": f"between steps {earlier[-1]:,} and {step:,}"} if vaguely else {}
     return timeline.finding(
-        grade,
+        severity,
         timeline.variables_of(layers),
         step,
         message + timeline.progress.sentence(),

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
+from gradwatch.causes.finding import Finding
 from gradwatch.chain.differences import chain_differences
 from gradwatch.chain.plan import Rule, Stage
 from gradwatch.chain.problems import listing
 from gradwatch.chain.users_stages import attached, begins_with_a_guess
-from gradwatch.checks.finding import Finding
 from gradwatch.checks.inputs import WholeRun
 from gradwatch.checks.registry import Check
 from gradwatch.checks.timeline import Timeline

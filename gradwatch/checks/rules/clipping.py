@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gradwatch.causes.finding import Evidence, Finding, Severity
 from gradwatch.chain.plan import Stage
 from gradwatch.chain.problems import figure
 from gradwatch.chain.users_stages import is_users_own, spelt
-from gradwatch.checks.finding import Evidence, Finding, Severity
 from gradwatch.checks.inputs import SoundPhase
 from gradwatch.checks.rates import normalising_floor
 from gradwatch.checks.registry import Check
@@ -37,6 +37,18 @@ def suggested_clip(norms: ArrayLike) -> float | None:
     values = np.asarray(norms, np.float64)
     values = values[np.isfinite(values) & (values > 0)]
     return float(f"{np.percentile(values, CLIP_PERCENTILE):.2g}") if len(values) else None
+
+
+def clip_to_try(timeline: Timeline, norm: float) -> str:
+    """How to clip the global norm there. Empty if the run has a clip at least as tight."""
+    own = [stage for stage in timeline.phase.chain if stage.kind in clips.GLOBAL_CLIPS]
+    if any(0 < (s.limit or 0) <= norm and len(s.hits) == len(timeline.names) for s in own):
+        return ""
+    # Another tool's log does not show the clip at 1 that Hugging Face's Trainer has by default.
+    if not timeline.outline.ours and timeline.dialect.trainer == "transformers" and norm >= 1:
+        return ""
+    users = (spelt(stage, norm) for stage in own if is_users_own(stage))
+    return next(users, timeline.dialect.clip.format(norm))
 
 
 @Check("always_clipped", SoundPhase, order=70)
@@ -118,7 +130,7 @@ def _undone_by(timeline: Timeline, stage: Stage) -> str | None:
 
 
 def _compared_values(timeline: Timeline, index: int, stage: Stage) -> tuple[Records, Floats]:
-    """For each step that counts, the largest value that the stage held against its threshold.
+    """For each current step, the largest value that the stage held against its threshold.
 
     Nothing for a clip that measures something else: it is judged, but no threshold is suggested.
     """
@@ -137,37 +149,33 @@ def _compared_values(timeline: Timeline, index: int, stage: Stage) -> tuple[Reco
         steps.append(chunk.steps)
         values.append(global_norm(grid) if is_global else grid.max(axis=1, initial=0))
     numbers = joined(steps, np.int64)
-    counts = np.isin(numbers, timeline.steps[timeline.counts])
-    return numbers[counts], joined(values, float)[counts]
+    current = np.isin(numbers, timeline.steps[timeline.current])
+    return numbers[current], joined(values, float)[current]
 
 
 def _in_another_tools_log(timeline: Timeline) -> Iterator[Finding]:
     """It shows a clip as a smaller norm after it, or as a norm that sits at a ceiling."""
     raw, applied = timeline.column("global_norm"), timeline.column("applied_norm")
-    unit, counts = timeline.unit, timeline.counts
-    both = np.isfinite(raw) & np.isfinite(applied) & (raw > 0) & counts
+    unit, current = timeline.unit, timeline.current
+    both = np.isfinite(raw) & np.isfinite(applied) & (raw > 0) & current
     if both.sum() >= MIN_STEPS:
         factors = applied[both] / raw[both]
         clipped = factors < 1 - clips.ROUNDING
-        share, factor, clip = (
-            float(clipped.mean()),
-            float(factors.mean()),
-            suggested_clip(raw[counts]),
-        )
-        if share > MOST_STEPS and clip:
+        share, factor = float(clipped.mean()), float(factors.mean())
+        if share > MOST_STEPS and (clip := suggested_clip(raw[current])):
             yield timeline.finding(
                 _severity(factor),
                 [],
                 timeline.steps[both][np.argmax(clipped)],
                 f"The clip at {figure(applied[both].max())} acts on {share:.0%} of {unit}s, and on "
                 f"average leaves {figure(factor, 2)} of the norm.",
-                f"{_WHY} {_try(f'{clip:g}', clip, raw[counts], unit)}",
+                f"{_WHY} {_try(f'{clip:g}', clip, raw[current], unit)}",
                 {"share_of_steps": share, "mean_factor": factor, "suggested_clip": clip},
             )
         return
     for logged, values, tag in timeline.curves:
-        counted = np.isin(logged, timeline.steps[counts])
-        steps, norms = logged[counted], values[counted]
+        kept = np.isin(logged, timeline.steps[current])
+        steps, norms = logged[kept], values[kept]
         pinned = norms > norms.max(initial=0) * (1 - clips.ROUNDING)
         if len(norms) >= MIN_STEPS and pinned.mean() > MOST_STEPS:
             yield timeline.finding(

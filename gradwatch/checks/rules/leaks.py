@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gradwatch.causes.finding import Finding
 from gradwatch.chain.plan import Stage
 from gradwatch.chain.problems import figure, listing
-from gradwatch.checks.finding import Finding
 from gradwatch.checks.inputs import SoundPhase
 from gradwatch.checks.registry import Check
 from gradwatch.checks.timeline import Timeline
@@ -95,8 +95,8 @@ def _after(timeline: Timeline, index: int, stage: Stage) -> Iterator[tuple[Recor
         if any(other.acts_on == "gradient" for other in timeline.phase.chain[index + 1 :]):
             return
         chunks = timeline.chunks("max_abs", at="applied")
-    counting = timeline.steps[timeline.counts]
+    current = timeline.steps[timeline.current]
     for chunk in chunks:
         rows = chunk.measured.any(axis=1) & ~chunk.non_finite.any(axis=1)
-        rows &= np.isin(chunk.steps, counting)
+        rows &= np.isin(chunk.steps, current)
         yield chunk.steps[rows], np.where(chunk.measured, chunk.values, 0.0)[rows]

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradwatch.checks.finding import Finding
+from gradwatch.causes.finding import Finding
 from gradwatch.checks.inputs import SoundPhase
 from gradwatch.checks.rates import normalising_floor, own_rate
 from gradwatch.checks.registry import Check
-from gradwatch.checks.timeline import medians
+from gradwatch.checks.series import medians
 
 # A scale is cancelled if less than this share of it, as a logarithm, reaches the update.
 SURVIVING_SHARE = 0.5

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from gradwatch.causes.finding import Evidence, Finding
 from gradwatch.chain.problems import figure
-from gradwatch.checks.finding import Evidence, Finding
 from gradwatch.checks.inputs import WholePhase
 from gradwatch.checks.registry import Check
 from gradwatch.checks.timeline import Timeline
@@ -21,10 +21,10 @@ _LISTED = 5
 def skipped_spikes(timeline: WholePhase) -> Iterator[Finding]:
     """One finding for all of a phase's skips."""
     skips = timeline.skips
-    current = np.isin(skips["step"], timeline.steps[timeline.counts])
+    current = np.isin(skips["step"], timeline.steps[timeline.current])
     if not len(skips := skips[current]):
         return
-    updates = int((timeline.counts & ~timeline.had_outcome("accumulated")).sum())
+    updates = int((timeline.current & ~timeline.had_outcome("accumulated")).sum())
     share, first = len(skips) / updates, skips[0]
     is_costly = len(skips) >= MANY and share > COSTLY_SHARE
     places = [(int(step), *timeline.epoch_and_batch(step)) for step in skips["step"][:_LISTED]]

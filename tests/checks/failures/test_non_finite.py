@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import gradwatch as gw
-from gradwatch.checks.failures.incidents import MAX_TRACED, incidents
+from gradwatch.checks.failures.incidents import MAX_TRACED
 from gradwatch.events.block import ABSENT, Outcome
-from tests.checks.answers import alarms, falling, notes
+from tests.checks.answers import alarms, falling, incidents, notes
 from tests.synthetic import Attempt, layer_names, steady, write_log, write_run
 
 
