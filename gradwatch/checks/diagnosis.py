@@ -69,6 +69,8 @@ def _phase_inputs(phases: Sequence[Timeline]) -> Iterator[WholePhase | SoundPhas
             table = table[timeline.steps < end]
         if len(table):
             afresh = phase.first_step <= phases[0].phase.first_step
-            sound = SoundPhase(run, whole.outline, phase, table, None if afresh else earlier)
+            earlier = None if afresh else earlier
+            last_batch = whole.table["batch"].astype(float).max()
+            sound = SoundPhase(run, whole.outline, phase, table, earlier, last_batch)
             yield sound
             earlier = sound.progress

@@ -58,6 +58,12 @@ class SoundPhase(Timeline):
 
     # That of the phase which this one goes on from.
     earlier_progress: Progress | None
+    # The highest `batch` of the whole phase, or NaN.
+    last_batch: float
+
+    def ends_epoch(self, step: int) -> bool:
+        """An epoch's last batch may hold only a few examples, and is then noisier than the rest."""
+        return self.epoch_and_batch(step)[1] == self.last_batch
 
     @cached_property
     def _skipped(self) -> Records:

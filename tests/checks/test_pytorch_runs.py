@@ -1,5 +1,7 @@
 """Real PyTorch training on the digits, with the mistakes that its users make."""
 
+import math
+
 import pytest
 import torch
 from sklearn.datasets import load_digits
@@ -64,6 +66,36 @@ def test_the_first_finding_has_pytorchs_cure(tmp_path, model, options, kind, say
     first = train(tmp_path, mlp(*model), **options)[0]
     assert (first.kind, first.severity) == (kind, "warning")
     assert says in f"{first.message} {first.advice}"
+
+
+@pytest.mark.parametrize(("factor", "offset"), [(10, 0), (1, 8)])
+def test_a_weighted_or_shifted_loss_that_falls_raises_no_alarm(tmp_path, factor, offset):
+    def loss(logits, labels):
+        return factor * nn.functional.cross_entropy(logits, labels) + offset
+
+    assert alarms(train(tmp_path, mlp(), 0.03 / factor, 120, loss)) == []
+
+
+@pytest.mark.parametrize("factor", [0.25, 10])
+def test_a_weighted_loss_is_held_against_a_guess_of_the_same_weight(tmp_path, factor):
+    def loss(logits, labels):
+        return factor * nn.functional.cross_entropy(logits, labels[torch.randperm(32)])
+
+    [finding] = train(tmp_path, mlp(), 0.03 / factor, 80, loss)
+    assert (finding.kind, finding.evidence["cause"]) == ("not_learning", "unknown")
+    assert finding.evidence["constant_guess"] == pytest.approx(factor * math.log(10), rel=0.15)
+
+
+def test_a_penalty_that_outweighs_the_targets_is_named(tmp_path):
+    model = mlp()
+
+    def loss(logits, labels):
+        penalty = sum(weight.square().sum() for weight in model.parameters())
+        return nn.functional.cross_entropy(logits, labels) + penalty
+
+    first = train(tmp_path, model, 0.003, 80, loss)[0]
+    assert (first.kind, first.severity) == ("not_learning", "warning")
+    assert "the rest is a penalty" in first.message
 
 
 def test_weights_that_were_trained_are_not_taken_for_a_bad_start(tmp_path):

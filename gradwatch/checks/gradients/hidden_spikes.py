@@ -6,7 +6,6 @@ import numpy as np
 
 from gradwatch.causes.finding import Finding
 from gradwatch.chain.problems import figure
-from gradwatch.checks.gradients.spikes import ends_epoch
 from gradwatch.checks.inputs import SoundPhase
 from gradwatch.checks.registry import Check
 from gradwatch.checks.timeline import MIN_STEPS
@@ -33,7 +32,7 @@ def hidden_spike(timeline: SoundPhase) -> Iterator[Finding]:
             continue
         name, step = timeline.names[column], _step_of(timeline, column, start, peak)
         yield timeline.finding(
-            "info" if ends_epoch(timeline, step) else "warning",
+            "info" if timeline.ends_epoch(step) else "warning",
             [name],
             step,
             f"{opening(timeline.when(step, [name]))}, the gradient of {name!r} jumped to "

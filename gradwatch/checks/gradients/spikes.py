@@ -108,7 +108,7 @@ def _is_serious(timeline: SoundPhase, spike: _Spike) -> bool:
         return True
     if _was_clipped(timeline, spike):
         return False
-    if ends_epoch(timeline, spike.peak_step):
+    if timeline.ends_epoch(spike.peak_step):
         return spike.is_record and spike.jump > EXTREME_JUMP
     return spike.is_record or (spike.jump > EXTREME_JUMP and _loss_jumped(spike, progress))
 
@@ -133,12 +133,6 @@ def _was_clipped(timeline: Timeline, spike: _Spike) -> bool:
     if not len(earlier) or not applied[-1] < spike.norm:
         return False
     return bool(applied[-1] < min(JUMP, spike.jump / 2) * np.median(earlier))
-
-
-def ends_epoch(timeline: Timeline, step: int) -> bool:
-    """An epoch's last batch may hold only a few examples, and is then noisier than the rest."""
-    batch = timeline.epoch_and_batch(step)[1]
-    return batch is not None and batch == timeline.table["batch"].max()
 
 
 def _offer_to_skip(timeline: Timeline, spike: _Spike) -> str:
@@ -178,7 +172,7 @@ def _report(
     if _was_clipped(timeline, lead):
         advice = f"The clip held it. Look in {batches(when)} for outliers or wrong labels."
         advice += _offer_to_skip(timeline, lead)
-    elif not serious and ends_epoch(timeline, lead.peak_step):
+    elif not serious and timeline.ends_epoch(lead.peak_step):
         advice = "That is an epoch's last batch. If it is a small one, "
         advice += f"{timeline.dialect.drop_remainder}."
     elif lead.peak_step > lead.first_step and _set_back(lead, progress):

@@ -7,7 +7,7 @@ import pandas as pd
 
 from gradwatch.causes.finding import Finding
 from gradwatch.chain.problems import figure
-from gradwatch.checks.gradients.spikes import WINDOW, ends_epoch
+from gradwatch.checks.gradients.spikes import WINDOW
 from gradwatch.checks.inputs import SoundPhase
 from gradwatch.checks.progress import LEARNED
 from gradwatch.checks.rates import Rates
@@ -113,7 +113,7 @@ def _jump(timeline: SoundPhase) -> Finding | None:
     high &= (losses - level > RISE * abs(progress.untrained)) & ~after_gaps(steps, 2 * MIN_STEPS)
     ordinary = pd.Series(np.where(high, 0, losses)).rolling(2 * MIN_STEPS, min_periods=1).max()
     jumps = [r for r in spans(high) if losses[r].max() > RECORD * ordinary[r.start]]
-    jumps = [r for r in jumps if r.stop > r.start + 1 or not ends_epoch(timeline, steps[r.start])]
+    jumps = [r for r in jumps if r.stop > r.start + 1 or not timeline.ends_epoch(steps[r.start])]
     if not jumps:
         return None
     worse = (r for r in jumps if losses[r].max() > RECORD * progress.untrained)

@@ -11,6 +11,7 @@ from gradwatch.causes.signal import unbounded_recurrence
 from gradwatch.chain.problems import figure
 from gradwatch.checks.inputs import WholePhase
 from gradwatch.checks.learning.standing import POOR, Standing
+from gradwatch.checks.learning.terms import ALIKE, terms
 from gradwatch.checks.profile import Updates
 from gradwatch.checks.rates import Rates
 from gradwatch.checks.registry import Check
@@ -22,6 +23,8 @@ RUNAWAY_STATE = 1e3
 _FAR_OFF = 3.0
 # An update of this share of a weight's norm leaves little of it.
 _HUGE_UPDATE = 0.5
+# A penalty outweighs the targets if the loss is this many times their part of it.
+_HEAVY_PENALTY = 3.0
 
 
 @Check("loss_mismatch", WholePhase, order=5, other_kinds=("data_scale",))
@@ -132,20 +135,13 @@ def _runaway_state(timeline: WholePhase, standing: Standing) -> Iterator[Mistake
 
 
 def _heavy_penalty(timeline: WholePhase) -> Iterator[Mistake]:
-    heads, total = timeline.probes[0].heads, timeline.column("loss")[0]
-    if len(heads) != 1 or _is_clipped(heads[0]):
-        return
-    if (own := heads[0].value) and total > 3 * own > 0:
+    """Training shrinks a penalty, while a factor on the loss stays as it is."""
+    found = terms(timeline)
+    if found and (first := found[0]).ratio > max(_HEAVY_PENALTY, ALIKE * found[-1].ratio):
         yield Mistake(
             "not_learning",
             [],
-            f"The first loss was {figure(total)}, of which the targets made only {figure(own)}: "
-            "the rest is a penalty.",
+            f"The first loss was {figure(first.recorded)}, of which the targets made only "
+            f"{figure(first.own)}: the rest is a penalty.",
             "Weaken the regularisers a hundredfold, or remove them until the model learns.",
         )
-
-
-def _is_clipped(head: Head) -> bool:
-    """Keras takes a cross-entropy from the logits, which go on where probabilities end."""
-    low, high = head.outputs.low or 0, head.outputs.high or 1
-    return head.from_logits is False and min(low, 1 - high) < 1e-6

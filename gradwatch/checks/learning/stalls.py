@@ -59,7 +59,7 @@ def _clues(timeline: SoundPhase) -> Iterator[tuple[list[str], str, str]]:
 
 def _ruled_out(timeline: SoundPhase) -> str:
     last = timeline.probes[-1]
-    cleared = ["the scale of the data", "dead or saturated units", "gradients that fade or explode"]
+    cleared = ["data off scale", "dead or saturated units", "gradients that fade or explode"]
     if all(head.loss != "custom" for head in last.heads):
         cleared.insert(0, "a head that does not fit the loss")
     if len(timeline.updates.steps):

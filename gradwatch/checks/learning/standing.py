@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gradwatch.checks.learning.terms import loss_weight
 from gradwatch.checks.progress import LEARNED, MOVED, Progress
 from gradwatch.checks.timeline import Timeline
 from gradwatch.events.inspections import Head, LayerOutput, Probe
@@ -19,7 +20,7 @@ _MIN_TARGETS = 8
 
 @dataclass(frozen=True)
 class Standing:
-    # The loss of a constant guess, or NaN.
+    # The loss that would have been recorded for a constant guess, or NaN.
     guess: float
     # Whether the probes show one model that is fitted to targets, as a GAN's are not.
     is_supervised: bool
@@ -38,7 +39,9 @@ class Standing:
         supervised = supervised and any(head.targets.distinct > 1 for head in heads)
         usable = [p for p in probes if len(p.heads) == 1 and _has_guess(p.heads[0])]
         guesses = [probe.heads[0].constant_guess or 0.0 for probe in usable]
-        guess = float(np.mean(guesses)) if guesses and supervised else math.nan
+        guess = (
+            float(np.mean(guesses)) * loss_weight(timeline) if guesses and supervised else math.nan
+        )
         end = float(np.mean(progress.last_tenth)) if progress.known else math.nan
         if math.isnan(guess):
             stalled = supervised and not progress.run_fell(MOVED) and _is_untrained(probes[-1])

@@ -10,7 +10,7 @@ from gradwatch.causes.finding import Finding, Severity
 from gradwatch.chain.problems import figure
 from gradwatch.checks.inputs import SoundPhase
 from gradwatch.checks.registry import Check
-from gradwatch.checks.wording import counted
+from gradwatch.checks.wording import counted, percent
 from gradwatch.events.inspections import LayerOutput, Probe
 
 # Shares of a layer's units. A model that learns well can spare most, unless it never had them.
@@ -143,10 +143,10 @@ def saturated(timeline: SoundPhase) -> Iterator[Finding]:
 
 def _report(timeline: SoundPhase, found: list[Stuck], fault: str, advice: str) -> Finding:
     lead = found[0]
-    first = f" On the first step, {lead.at_first:.0%} were." * (lead.at_first < MOST)
+    first = f" On the first step, {percent(lead.at_first)} were." * (lead.at_first < MOST)
     others = f" So are most of those of {counted(len(found) - 1, 'other layer')}." * bool(found[1:])
     name = repr(lead.layer.layer) + f", after {lead.owner!r}," * (lead.owner != lead.layer.layer)
-    message = f"{lead.value:.0%} of the units of {name} {fault}.{first}{others}"
+    message = f"{percent(lead.value)} of the units of {name} {fault}.{first}{others}"
     severity: Severity = "warning" if is_grave(timeline, lead) else "info"
     return _finding(timeline, severity, found, message, advice, "share")
 

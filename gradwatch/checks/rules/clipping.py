@@ -167,8 +167,8 @@ def _in_another_tools_log(timeline: Timeline) -> Iterator[Finding]:
                 _severity(factor),
                 [],
                 timeline.steps[both][np.argmax(clipped)],
-                f"The clip at {figure(applied[both].max())} acts on {share:.0%} of {unit}s, and on "
-                f"average leaves {figure(factor, 2)} of the norm.",
+                f"The clip at {figure(applied[both].max())} acts on {percent(share)} of {unit}s, "
+                f"and on average leaves {figure(factor, 2)} of the norm.",
                 f"{_WHY} {_try(f'{clip:g}', clip, raw[current], unit)}",
                 {"share_of_steps": share, "mean_factor": factor, "suggested_clip": clip},
             )
@@ -182,8 +182,8 @@ def _in_another_tools_log(timeline: Timeline) -> Iterator[Finding]:
                 "info",
                 [],
                 steps[np.argmax(pinned)],
-                f"The global norm is {figure(norms.max())} on {pinned.mean():.0%} of {unit}s and "
-                "never more, so it was probably logged after a clip that acts there.",
+                f"The global norm is {figure(norms.max())} on {percent(pinned.mean())} of {unit}s "
+                "and never more, so it was probably logged after a clip that acts there.",
                 f"{_WHY} Log the norm before the clip, to choose a better threshold.",
                 {"share_of_steps": pinned.mean(), "ceiling": norms.max()},
                 tag=tag,

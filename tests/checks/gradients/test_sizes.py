@@ -199,3 +199,12 @@ def test_advice_on_another_tools_updates_names_no_processor(logged):
     [finding] = logged(series, tags=["step/<var>=update_norm", "size/<var>=weight_norm"])
     assert (finding.kind, finding.variables) == ("update_ratio", ["a.weight"])
     assert "ScaleUpdate" not in finding.advice
+
+
+def test_the_step_before_a_nan_in_the_first_epoch_is_not_taken_for_its_last(recorded):
+    norms = steady()
+    norms[59] *= 20
+    norms[60:] = np.nan
+    findings = recorded(norms, epoch=0, batch=np.arange(100))
+    assert alarms(findings) == [("spike", 59), ("non_finite", 60)]
+    assert "last batch" not in findings[0].advice
