@@ -10,10 +10,6 @@ _SHARE = 0.015
 _LEAST_SECONDS, _MOST_SECONDS = 0.5, 6.0
 
 
-def pause_after(cpu_seconds: float) -> float:
-    return max(_LEAST_SECONDS, min(cpu_seconds / _SHARE, _MOST_SECONDS))
-
-
 class Pace:
     """`pause` is how long to wait after a `round` of looks, by what that one cost."""
 
@@ -25,5 +21,6 @@ class Pace:
         started = time.process_time()
         yield
         # Most mistakes show at the start, which is worth a few more looks.
-        early = max(_LEAST_SECONDS, (time.monotonic() - self._began) / 3)
-        self.pause = min(pause_after(time.process_time() - started), early)
+        early = (time.monotonic() - self._began) / 3
+        earned = (time.process_time() - started) / _SHARE
+        self.pause = max(_LEAST_SECONDS, min(earned, early, _MOST_SECONDS))

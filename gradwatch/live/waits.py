@@ -34,7 +34,7 @@ _BY_KIND = {
 
 
 def wait_for(finding: Finding, now: Timeline, progress: Progress) -> Wait:
-    """`now` is the phase that is training, and `progress` its own. What has no rule here waits long."""
+    """`now` and `progress` are of the phase that is training. What has no rule waits long."""
     evidence = finding.evidence
     loss, untrained = progress.before(now.phase.last_step + 1), abs(progress.untrained)
     has_blown_up = loss > RUNAWAY_UP * untrained

@@ -1,9 +1,13 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 import gradwatch as gw
 from gradwatch.events.block import Outcome
+from gradwatch.events.inspections import Replay
 from gradwatch.live.follower import Follower
+from tests.probed import BORN, probe
 from tests.synthetic import Attempt, record, steady, write_log, write_run
 
 
@@ -124,3 +128,17 @@ def test_another_tools_overflow_and_empty_metric_pass_but_its_nan_loss_does_not(
     assert logs(3003, reward=2.0) == []
     assert len(follower.run.scalars("loss")) < 2100
     assert [kind for kind, _ in logs(3004, grad_norm=np.nan, loss=np.nan)] == ["non_finite"]
+
+
+def test_each_failure_waits_for_its_replay(tmp_path, monkeypatch):
+    training = Training(tmp_path)
+    writer = training.attempt.writer
+    writer.add_inspection(probe(0))
+    for step in (200, 3201):
+        clock = SimpleNamespace(monotonic=lambda step=step: step)
+        monkeypatch.setattr("gradwatch.live.follower.time", clock)
+        assert training.go(1, np.nan, np.nan) == []
+        writer.add_inspection(Replay(step, BORN))
+        writer.flush()
+        assert [(f.step, f.origin) for f in training.follower.look()] == [(step, BORN)]
+        assert training.go(1500) == training.go(1500) == []
