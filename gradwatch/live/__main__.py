@@ -1,30 +1,18 @@
-"""The other end of `recording/reacting/checker.py`. Each request and reply is a pickle.
+"""The other end of `recording/reacting/checker.py`.
 
-A request is `(folder, first_step)`, or None once training has ended. A reply is a finding, the
-text of a warning, or None after the last check.
+A request is `[folder, first_step]`, or None once training has ended. A reply is a pickle of a
+finding, of the text of a warning, or of None after the last check.
 """
 
-import os
+import contextlib
 import pickle
 import queue
 import sys
-import threading
-from pathlib import Path
 
+from gradwatch._children import follow_parent
 from gradwatch.live.follower import Follower
 from gradwatch.live.pace import Pace
 from gradwatch.runs import open_run
-
-_Request = tuple[Path, int] | None
-
-
-def _listen(requests: "queue.SimpleQueue[_Request]") -> None:
-    try:
-        while request := pickle.load(sys.stdin.buffer):
-            requests.put(request)
-        requests.put(None)
-    except (EOFError, pickle.PickleError):
-        os._exit(0)  # the training process is gone
 
 
 def _reply(reply: object) -> None:
@@ -33,17 +21,14 @@ def _reply(reply: object) -> None:
 
 
 def _main() -> None:
-    requests: queue.SimpleQueue[_Request] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=[requests], daemon=True).start()
-    first_steps: dict[Path, int] = {}
-    followers: dict[Path, Follower] = {}
+    requests: queue.SimpleQueue[tuple[str, int] | None] = queue.SimpleQueue()
+    follow_parent(requests.put)
+    first_steps: dict[str, int] = {}
+    followers: dict[str, Follower] = {}
     pace, has_ended, has_warned = Pace(), False, False
     while not has_ended:
-        try:
+        with contextlib.suppress(queue.Empty):
             request = requests.get(timeout=pace.pause)
-        except queue.Empty:
-            pass
-        else:
             first_steps.update([request] if request else [])
             has_ended = request is None
         with pace.round():
@@ -55,7 +40,7 @@ def _main() -> None:
                 except Exception as error:  # the next look may well succeed
                     findings = []
                     if not has_warned:
-                        _reply(f"gradwatch could not check {str(folder)!r}, and goes on: {error!r}")
+                        _reply(f"gradwatch could not check {folder!r}, and goes on: {error!r}")
                     has_warned = True
                 for finding in findings:
                     if finding.at_least("warning"):

@@ -1,4 +1,8 @@
+import os
 import queue
+import select
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -45,3 +49,22 @@ def test_the_suites_replay_writes_the_same_run_again(tmp_path):
     again = gw.open_run(tmp_path)
     assert again.stats().equals(run.stats())
     assert gw.diagnose(again) == gw.diagnose(run)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="Nothing else can hold the pipe")
+def test_it_ends_with_its_parent_though_a_data_loader_holds_the_pipe():
+    # The checker alone keeps the parent's stdout, so that closes when it ends.
+    code = """if True:
+        import os
+        from gradwatch._children import ChildProcess
+        checker = ChildProcess("gradwatch.live", out=1, errors=1)
+        if not os.fork():
+            os.close(1)
+            os.read(0, 1)
+        os._exit(0)
+    """
+    pipe = subprocess.PIPE
+    with subprocess.Popen([sys.executable, "-c", code], stdin=pipe, stdout=pipe) as parent:
+        assert parent.wait() == 0
+        assert select.select([parent.stdout], [], [], 120)[0]
+        assert parent.stdout.read() == b""

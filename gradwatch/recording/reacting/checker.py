@@ -4,15 +4,14 @@ There, the checks never hold Python's lock against training, and no fault of the
 """
 
 import contextlib
-import os
 import pickle
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
+from gradwatch._children import ChildProcess
 from gradwatch.causes.finding import Finding
 
 _SECONDS_FOR_THE_LAST_CHECK = 60
@@ -36,13 +35,8 @@ class Checker:
         self._tell, self._warn = tell, warn
         self._folders: set[Path] = set()
         self._is_closed = False
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "gradwatch.live"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | _ONE_THREAD | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-            start_new_session=True,  # Ctrl-C is for training to handle
+        self._process = ChildProcess(
+            "gradwatch.live", out=subprocess.PIPE, errors=subprocess.DEVNULL, **_ONE_THREAD
         )
         self._listener = threading.Thread(target=self._listen, name="gradwatch checks", daemon=True)
         self._listener.start()
@@ -51,13 +45,13 @@ class Checker:
         """Check the newest attempt in `folder`, from that step on."""
         if folder not in self._folders:
             self._folders.add(folder)
-            self._send((folder.absolute(), first_step))
+            self._process.send([str(folder.absolute()), int(first_step)])
 
     def finish(self) -> None:
         """Check the runs once more, as ones that have ended, and close."""
         try:
             if self._folders and not self._is_closed:
-                self._send(None)
+                self._process.send(None)
                 self._listener.join(_SECONDS_FOR_THE_LAST_CHECK)
                 if self._listener.is_alive():
                     self._warn("gradwatch's last check took too long. Run `gradwatch check`.")
@@ -66,17 +60,7 @@ class Checker:
 
     def close(self) -> None:
         self._is_closed = True
-        self._process.kill()
-        assert self._process.stdin
-        with contextlib.suppress(OSError):
-            self._process.stdin.close()
-        self._process.wait()
-
-    def _send(self, request: tuple[Path, int] | None) -> None:
-        assert self._process.stdin
-        with contextlib.suppress(OSError, ValueError):  # it has ended, and `_listen` says so
-            self._process.stdin.write(pickle.dumps(request))
-            self._process.stdin.flush()
+        self._process.stop()
 
     def _listen(self) -> None:
         assert self._process.stdout
