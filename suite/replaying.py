@@ -1,5 +1,6 @@
 """Writes a recorded run again, a few steps at a time, as if it were still training."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -26,9 +27,9 @@ def replay(run: Run, folder: Path, pauses: Sequence[int]) -> Iterator[int]:
                 writer.add_manifest(current := manifest)
             block = _unpacked(file, entry, manifest)
             cuts = np.flatnonzero(np.isin(entry.steps["step"], pauses)) + 1
-            for rows in filter(len, np.split(np.arange(len(entry.steps)), cuts)):
-                writer.add_block(_part(block, rows))
-                step = int(entry.steps["step"][rows[-1]])
+            for start, stop in itertools.pairwise(sorted({0, *cuts.tolist(), len(entry.steps)})):
+                writer.add_block(block.part(start, stop))
+                step = int(entry.steps["step"][stop - 1])
                 _add_documents(writer, file, range(written + 1, step + 1))
                 writer.flush()
                 if (written := step) in pauses:
@@ -49,17 +50,6 @@ def _unpacked(file: LogFile, entry: BlockEntry, manifest: Manifest) -> Block:
     gradients = {tap.position: details(tap.position, GRADIENT_DETAIL) for tap in manifest.taps}
     weights = details(0, WEIGHT_DETAIL)
     return Block(manifest.id, entry.steps, list(packed.norms()), gradients, weights)
-
-
-def _part(block: Block, rows: Records) -> Block:
-    details = np.isin(np.flatnonzero(block.steps["detail"]), rows)
-    return Block(
-        block.manifest_id,
-        block.steps[rows],
-        [norms[rows] for norms in block.norms],
-        {position: table[details] for position, table in block.gradient_details.items()},
-        block.weight_details[details],
-    )
 
 
 def _add_documents(writer: EventWriter, file: LogFile, steps: range) -> None:

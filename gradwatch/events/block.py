@@ -66,6 +66,17 @@ class Block:
     gradient_details: Mapping[int, Records]  # by a tap's position: [detail steps, variables]
     weight_details: Records  # [detail steps, variables]
 
+    def part(self, start: int, stop: int) -> "Block":
+        """The rows from `start` up to `stop`."""
+        details = slice(*(np.count_nonzero(self.steps["detail"][:row]) for row in (start, stop)))
+        return Block(
+            self.manifest_id,
+            self.steps[start:stop],
+            [norms[start:stop] for norms in self.norms],
+            {position: table[details] for position, table in self.gradient_details.items()},
+            self.weight_details[details],
+        )
+
 
 def histogram_edges(top_exponent: Records) -> Floats:
     """The edges of the magnitude bins, along a new last axis.

@@ -3,6 +3,7 @@
 `scan` gives the reader the intact records in a file, and finds its way again after damage.
 """
 
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterator
@@ -43,8 +44,12 @@ def checksum(data: bytes) -> int:
 
 
 def frame(payload: bytes) -> bytes:
-    head = HEAD.pack(len(payload), checksum(struct.pack("<Q", len(payload))))
-    return b"".join((head, payload, TAIL.pack(checksum(payload))))
+    return _head(len(payload)) + payload + TAIL.pack(checksum(payload))
+
+
+@functools.lru_cache(64)
+def _head(length: int) -> bytes:
+    return HEAD.pack(length, checksum(struct.pack("<Q", length)))
 
 
 def length_in(head: bytes) -> int | None:

@@ -89,6 +89,8 @@ class EventReader:
         self._offset = 0
         self._fingerprint = b""
         self._found = Contents()
+        # The damage after the last intact record.
+        self._tail: list[Damage] = []
         self._tag_ids = _TagIds()
         self._last_manifest = b""
 
@@ -98,25 +100,29 @@ class EventReader:
 
     def read_to(self, size: int) -> Contents:
         """Read on, up to byte `size`. Damage at the very end is tried again next time."""
-        tail: list[Damage] = []
+        self._tail = []
         try:
             for found in scan(self._name, self._read, self._offset, size):
                 if isinstance(found, Damage):
-                    tail.append(found)
+                    self._tail.append(found)
                 else:
                     self._take(found)
-                    self._found.damage += tail
-                    tail = []
+                    self._found.damage += self._tail
+                    self._tail = []
         finally:
             self._fingerprint = self._last_bytes()
+        return self._contents()
+
+    def keep(self, choose: Callable[[Contents], Contents]) -> Contents:
+        """Of what has been read, keep only what `choose` returns."""
+        self._found = choose(self._found)
+        return self._contents()
+
+    def _contents(self) -> Contents:
         contents = Contents(*map(copy.copy, vars(self._found).values()))
         contents.tags = tuple(tag.decode(errors="replace") for tag in self._tag_ids)
-        contents.damage = sorted(contents.damage + tail)
+        contents.damage = sorted(contents.damage + self._tail)
         return contents
-
-    def keep(self, choose: Callable[[Contents], Contents]) -> None:
-        """Of what has been read, later reads give only what `choose` returns."""
-        self._found = choose(self._found)
 
     def _last_bytes(self) -> bytes:
         size = min(self._offset, _FINGERPRINT_BYTES)

@@ -10,12 +10,13 @@ import numpy as np
 from tensorboard.compat.proto import event_pb2, types_pb2
 
 from gradwatch.events import tags
-from gradwatch.events.block import Block, Records
+from gradwatch.events.block import Block
 from gradwatch.events.inspections import Inspection
 from gradwatch.events.manifest import Audit, Manifest, encode_document
 from gradwatch.events.packing import pack_block
 from gradwatch.events.records.framing import frame
 from gradwatch.events.records.names import names_after, own_files, shortfall_name
+from gradwatch.events.records.scalars import Series, scalar_event, scalar_events
 
 # These bound what one bad byte can cost, and what a reader holds at once.
 _CELLS_PER_BLOCK = 1 << 16
@@ -51,7 +52,7 @@ class EventWriter:
         self._shortfall: Path | None = None
         self._pending: list[bytes] = []
         self._size = 0
-        self._manifest: Manifest | None = None
+        self.manifest: Manifest | None = None
         self._until_manifest = 0
 
     def has_rival(self) -> bool:
@@ -60,14 +61,14 @@ class EventWriter:
 
     def add_manifest(self, manifest: Manifest) -> None:
         """Start the blocks that `manifest` describes. It is repeated after the first of them."""
-        self._manifest = manifest
+        self.manifest = manifest
         self.repeat_manifest()
         self._until_manifest = 0
 
     def repeat_manifest(self) -> None:
         """Write the manifest again, so that damage to one copy does not cost the run."""
-        if self._manifest:
-            self._add_packed(tags.MANIFEST, encode_document(self._manifest), 0)
+        if self.manifest:
+            self._add_packed(tags.MANIFEST, encode_document(self.manifest), 0)
             self._until_manifest = _MANIFEST_INTERVAL
 
     def add_block(self, block: Block) -> None:
@@ -75,7 +76,7 @@ class EventWriter:
         self._last_step = int(block.steps["step"][-1])
         for part in _split(block):
             self._add_packed(tags.BLOCK, pack_block(part), int(part.steps["step"][-1]))
-            self._add_plain_scalars(part)
+            self._add(*_plain_scalars(part))
             if self._until_manifest <= 0:
                 self.repeat_manifest()
 
@@ -87,17 +88,7 @@ class EventWriter:
         self._add_packed(tag, encode_document(document), document.step)
 
     def add_scalars(self, step: int, wall_time: float, values: Mapping[str, float]) -> None:
-        event = event_pb2.Event(step=step, wall_time=wall_time)
-        for tag, value in values.items():
-            # Beyond float32, a simple value would turn into Inf, which reads as a failure.
-            if 3.4e38 < abs(value) < np.inf:
-                entry = event.summary.value.add(tag=tag)
-                entry.metadata.plugin_data.plugin_name = "scalars"
-                entry.tensor.dtype = types_pb2.DT_DOUBLE
-                entry.tensor.double_val.append(value)
-            else:
-                event.summary.value.add(tag=tag, simple_value=value)
-        self._add(event)
+        self._add(scalar_event(step, wall_time, values))
 
     def add_histograms(self, step: int, wall_time: float, values: Mapping[str, Histogram]) -> None:
         event = event_pb2.Event(step=step, wall_time=wall_time)
@@ -108,7 +99,7 @@ class EventWriter:
             histo.sum, histo.sum_squares = histogram.total, histogram.sum_squares
             histo.bucket_limit.extend(limits.tolist())
             histo.bucket.extend(histogram.counts)
-        self._add(event)
+        self._add(event.SerializeToString())
 
     def flush(self) -> None:
         """Hand the records to the operating system, so that they outlive this process.
@@ -152,25 +143,6 @@ class EventWriter:
                 self._shortfall.unlink(missing_ok=True)
             self._shortfall = path
 
-    def _add_plain_scalars(self, block: Block) -> None:
-        failed = (~np.isfinite(block.norms[0])).sum(axis=1).tolist()
-        steps, rates = block.steps, block.steps["learning_rate"]
-        is_new_rate = ~np.isnan(rates) & (
-            steps["detail"] | (rates != np.append(np.nan, rates[:-1]))
-        )
-        # Each tag's values, and the steps on which it is written.
-        sometimes = [
-            (tags.LOSS, steps["loss"].tolist(), steps["has_loss"].tolist()),
-            (tags.LEARNING_RATE, rates.tolist(), is_new_rate.tolist()),
-            (tags.MEAN_ABS_GRAD, steps["mean_abs_grad"].tolist(), steps["detail"].tolist()),
-            (tags.MEAN_ABS_WEIGHT, steps["mean_abs_weight"].tolist(), steps["detail"].tolist()),
-        ]
-        always = steps[["step", "wall_time", "global_norm"]].tolist()
-        for row, (step, wall_time, norm) in enumerate(always):
-            values = {tags.GLOBAL_NORM: norm, tags.NON_FINITE: failed[row]}
-            values |= {tag: column[row] for tag, column, is_due in sometimes if is_due[row]}
-            self.add_scalars(step, wall_time, values)
-
     def _add_packed(self, tag: str, payload: bytes, step: int) -> None:
         event = event_pb2.Event(step=step, wall_time=time.time())
         value = event.summary.value.add(tag=tag)
@@ -178,12 +150,28 @@ class EventWriter:
         value.tensor.dtype = types_pb2.DT_UINT8
         value.tensor.tensor_shape.dim.add(size=len(payload))
         value.tensor.tensor_content = payload
-        self._add(event)
+        self._add(event.SerializeToString())
 
-    def _add(self, event: event_pb2.Event) -> None:
-        record = frame(event.SerializeToString())
-        self._pending.append(record)
-        self._until_manifest -= len(record)
+    def _add(self, *events: bytes) -> None:
+        records = b"".join(map(frame, events))
+        self._pending.append(records)
+        self._until_manifest -= len(records)
+
+
+def _plain_scalars(block: Block) -> list[bytes]:
+    """An event for each step, for stock TensorBoard to draw."""
+    steps, rates = block.steps, block.steps["learning_rate"]
+    always, detail = np.ones(len(steps), bool), steps["detail"]
+    is_rate_due = ~np.isnan(rates) & (detail | (rates != np.append(np.nan, rates[:-1])))
+    by_tag = {
+        tags.GLOBAL_NORM: Series(steps["global_norm"], always),
+        tags.NON_FINITE: Series((~np.isfinite(block.norms[0])).sum(axis=1, dtype=float), always),
+        tags.LOSS: Series(steps["loss"], steps["has_loss"]),
+        tags.LEARNING_RATE: Series(rates, is_rate_due),
+        tags.MEAN_ABS_GRAD: Series(steps["mean_abs_grad"], detail),
+        tags.MEAN_ABS_WEIGHT: Series(steps["mean_abs_weight"], detail),
+    }
+    return scalar_events(steps["step"], steps["wall_time"], by_tag)
 
 
 def _create_file(folder: Path) -> Path:
@@ -206,14 +194,4 @@ def _size(path: Path | None) -> int:
 def _split(block: Block) -> Iterator[Block]:
     steps, variables = block.norms[0].shape
     length = min(_STEPS_PER_BLOCK, max(1, _CELLS_PER_BLOCK // max(1, variables)))
-    details_before: Records = np.concatenate([[0], np.cumsum(block.steps["detail"])])
-    for start in range(0, steps, length):
-        rows = slice(start, min(start + length, steps))
-        details = slice(details_before[rows.start], details_before[rows.stop])
-        yield Block(
-            block.manifest_id,
-            block.steps[rows],
-            [norms[rows] for norms in block.norms],
-            {position: table[details] for position, table in block.gradient_details.items()},
-            block.weight_details[details],
-        )
+    return (block.part(start, start + length) for start in range(0, steps, length))

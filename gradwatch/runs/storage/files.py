@@ -129,8 +129,7 @@ class RunFiles:
     def narrow(self) -> None:
         """Forget all but the first and the latest of each file, from the next refresh on."""
         for address, known in self._followed.items():
-            known.reader.keep(windowed)
-            file = replace(known.file, contents=windowed(known.file.contents))
+            file = replace(known.file, contents=known.reader.keep(windowed))
             self._followed[address] = replace(known, file=file)
 
     def runs_inside(self) -> list[str]:
