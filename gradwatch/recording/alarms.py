@@ -1,60 +1,24 @@
 """What the host does about non-finite steps: say so, audit the weights, and raise for a check."""
 
 import contextlib
-import math
 import shlex
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from gradwatch.causes import origins
-from gradwatch.chain.problems import NonFiniteGradientError, figure, listing, tell
-from gradwatch.events.block import STEP, UNKNOWN, Outcome, Records
+from gradwatch.chain.problems import NonFiniteGradientError, listing, tell
+from gradwatch.events.block import STEP, Outcome, Records, joined
 from gradwatch.events.inspections import Origin
 from gradwatch.events.manifest import Audit
 from gradwatch.recording.backend import LEAST_SCALE, Backend
+from gradwatch.recording.failures import Failure, bad_update
 from gradwatch.recording.writing.blocks import Steps
 
 # A lasting NaN must not cost a pass over the weights on every drain.
 _SECONDS_BETWEEN_AUDITS = 30
-
-
-@dataclass(frozen=True)
-class Failure:
-    """A non-finite step, at the first position that saw it."""
-
-    step: int
-    epoch: int | None
-    batch: int | None
-    # The nearest to the output first, since that is where the backward pass begins.
-    variables: list[str]
-    stage: str | None
-    wall_time: float
-    # The cause and the cure, if the update before it was such as to break the weights.
-    bad_update: tuple[str, str] | None = None
-
-    @classmethod
-    def at(cls, steps: Steps, row: int) -> "Failure":
-        """With no variables, only the loss failed."""
-        failed = [~np.isfinite(norms[row]) for norms in steps.block.norms]
-        position = next((position for position, mask in enumerate(failed) if mask.any()), 0)
-        fields = ["step", "epoch", "batch", "wall_time"]
-        step, epoch, batch, wall_time = steps.block.steps[fields][row].tolist()
-        return cls(
-            step,
-            None if epoch == UNKNOWN else epoch,
-            None if batch == UNKNOWN else batch,
-            [steps.manifest.variables[c].name for c in np.flatnonzero(failed[position])[::-1]],
-            steps.manifest.chain[position - 1].processor if position else None,
-            wall_time,
-        )
-
-    def __str__(self) -> str:
-        batch = "" if self.batch is None else f" (epoch {self.epoch}, batch {self.batch})"
-        maker = f", made by {self.stage}" if self.stage else ""
-        return f"at step {self.step}{batch}, in {listing(self.variables)}{maker}"
 
 
 class Alarms:
@@ -68,7 +32,9 @@ class Alarms:
         self.pending: Failure | None = None
         self.is_sound = True
         self._origins: dict[int, Origin] = {}
+        # The last two steps, for `bad_update`.
         self._latest: Records = np.empty(0, STEP)
+        # By a check's stage: the first of its failures in a row.
         self._streaks: dict[int, Failure] = {}
         self._tripped: tuple[Failure, int] | None = None
         # What the device itself says, since the row that tripped a check can be lost.
@@ -105,9 +71,9 @@ class Alarms:
         beginnings = np.flatnonzero(failed & ~np.append(not self.is_sound, failed[:-1]))
         if len(beginnings) and self.pending is None:
             row = int(beginnings[0])
-            before = np.append(self._latest, rows[:row])[-2:]
-            self.pending = replace(Failure.at(steps, row), bad_update=_bad_update(before, steps))
-        self.is_sound, self._latest = not failed[-1], np.append(self._latest, rows)[-2:]
+            before = joined([self._latest, rows[:row]], STEP)[-2:]
+            self.pending = replace(Failure.at(steps, row), bad_update=bad_update(before, steps))
+        self.is_sound, self._latest = not failed[-1], joined([self._latest, rows[-2:]], STEP)[-2:]
 
     def take_pending(self) -> Failure | None:
         failure, self.pending = self.pending, None
@@ -131,10 +97,12 @@ class Alarms:
         return self.held or self._tripped is not None
 
     def take_error(self, folder: Path) -> NonFiniteGradientError | None:
+        """That of a check which holds the updates. They are then let through again."""
         if not self.tripped:
             return None
         tripped, self._tripped, self.held = self._tripped, None, False
         self._streaks.clear()
+        self._backend.release()
         if tripped is None:
             return NonFiniteGradientError(
                 "CheckGradient met NaN or Inf on a step that could not be recorded, and has held "
@@ -179,39 +147,6 @@ class Alarms:
             self.explain(self._first, None)
         if self._verbose and self._first:
             tell(f"gradwatch: to see how the NaN began, run: {_command(folder)}")
-
-
-def _bad_update(before: Records, steps: Steps) -> tuple[str, str] | None:
-    """What in the last updates could turn finite weights into NaN or Inf."""
-    before = before[before["outcome"] == Outcome.APPLIED]
-    if not len(before):
-        return None
-    half = any(variable.dtype == "float16" for variable in steps.manifest.variables)
-    info = np.finfo(np.float16 if half else np.float32)
-    rate, norm = float(before["learning_rate"][-1]), float(before["applied_norm"].max())
-    epsilon = steps.manifest.optimizer.config.get("epsilon")
-    adaptive = isinstance(epsilon, int | float)
-    if (
-        not math.isfinite(rate)
-        or abs(rate) * (1 if adaptive else max(1, norm)) > float(info.max) / 100
-    ):
-        return (
-            f"the update before it, at a rate of {figure(rate)}, broke the weights",
-            "Lower the learning rate, and look at its schedule.",
-        )
-    if isinstance(epsilon, int | float) and epsilon < float(info.smallest_subnormal) * 2:
-        return (
-            f"the update before it divided by an epsilon that is 0 in {info.dtype}, and broke the "
-            "weights",
-            "Raise the optimizer's epsilon, and keep the weights in float32.",
-        )
-    if adaptive and norm > math.sqrt(info.max):
-        return (
-            f"the update before it squared a gradient of {figure(norm, 2)}, which broke the "
-            "weights",
-            "Clip the gradients, and find out why they are so large.",
-        )
-    return None
 
 
 def _command(folder: Path) -> str:

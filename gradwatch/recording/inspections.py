@@ -3,7 +3,7 @@
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -15,7 +15,7 @@ from gradwatch.chain.problems import tell
 from gradwatch.events.block import Records
 from gradwatch.events.inspections import Cut, Origin, Probe, Replay
 from gradwatch.events.untrusted import printable
-from gradwatch.recording.alarms import Failure
+from gradwatch.recording.failures import Failure
 from gradwatch.recording.options import Options
 from gradwatch.recording.recorder import Recorder
 
@@ -67,7 +67,8 @@ class Inspections:
         self._replays, self._armed = 0, options.replay
         # The recorder and the replay of the failure that is still going on.
         self._ongoing: tuple[Recorder, Replay] | None = None
-        self._next_probe: float = 0 if options.probe_every else math.inf
+        # A probe is due once the loop has taken more steps than this.
+        self.next_probe: float = 0 if options.probe_every else math.inf
         self._probed: int | None = None
         self._has_looked_for_cuts = False
         inspector.arm(self._armed)
@@ -82,32 +83,32 @@ class Inspections:
     def replay_others(self) -> None:
         for other in self._others():
             if other._armed and not other._inspector.is_open():
-                with other._guarded("replay"):
+                with other._trying_to("replay"):
                     other._inspector.replay()
 
     def after_steps(self, steps: int, *, last: bool = False) -> None:
         """`steps` counts the loop's steps in this session."""
-        due = steps > self._next_probe or (last and self._probed not in (None, steps))
+        due = steps > self.next_probe or (last and self._probed not in (None, steps))
         if due or any(recorder.alarms.pending for recorder in self._recorders):
             self._flush()
             if due and (self._probed is None or self._is_sound(since_arming=True)):
                 self._probe(steps)
             elif due:
-                self._next_probe = steps - 1 + (self._options.probe_every or 1)
+                self.next_probe = steps - 1 + (self._options.probe_every or 1)
             self._replay()
         if self._ongoing and self._is_sound():
             self._rearm()
         if not self._has_looked_for_cuts:
-            self.look_for_cuts()
+            self._look_for_cuts()
         for other in self._others() if last and self._ongoing else ():
             other._catch_up()
 
-    def look_for_cuts(self) -> None:
+    def _look_for_cuts(self) -> None:
         self._has_looked_for_cuts = True
-        with self._guarded("trace"):
+        with self._trying_to("trace"):
             for optimizer, cut in self._inspector.cuts():
                 recorder = self._recorder_of(optimizer, self._recorders)
-                step = recorder.last_step + (not recorder.recorded)
+                step = recorder.last_step + (not recorder.has_recorded)
                 recorder.documents.append(replace(cut, step=step))
 
     def _others(self) -> list["Inspections"]:
@@ -128,29 +129,27 @@ class Inspections:
         return all(a.is_sound and not (since_arming and self._armed and a.pending) for a in alarms)
 
     def _probe(self, steps: int) -> None:
-        working = [recorder for recorder in self._recorders if recorder.recorded]
-        first, self._probed, every = self._probed is None, steps, self._options.probe_every or 1
+        working = [recorder for recorder in self._recorders if recorder.has_recorded]
+        is_first, every = self._probed is None, self._options.probe_every or 1
         step = working[0].last_step if working else 0
         calls_a_step = working[0].calls_a_step if working else 1
-        self._next_probe = steps - 1 + math.ceil((every - step % every) / calls_a_step)
-        with self._guarded("probe"):
-            probe = self._inspector.probe(step) if working else None
-            if probe is None:
-                return
-            for recorder in working:
-                recorder.documents.append(replace(probe, step=recorder.last_step))
-            dialect = dialect_for(working[0].backend.optimizer)
-            for mistake in mistakes(probe, dialect) if first and self._options.verbose else ():
-                if mistake.is_proven and working[0].backend.is_chief:
-                    working[0].told.add(mistake.kind)
-                    tell(printable(f"gradwatch: {mistake.message} {mistake.advice}"))
+        self.next_probe, self._probed = math.inf, None  # for good, if this one fails
+        with self._trying_to("probe"):
+            if working and (probe := self._inspector.probe(step)):
+                for recorder in working:
+                    recorder.documents.append(replace(probe, step=recorder.last_step))
+                if is_first and self._options.verbose and working[0].backend.is_chief:
+                    _tell_mistakes(probe, working[0])
+            self.next_probe = steps - 1 + math.ceil((every - step % every) / calls_a_step)
+            self._probed = steps
 
     def _replay(self) -> None:
         failing = {r: failure for r in self._recorders if (failure := r.alarms.take_pending())}
+        has_failed = bool(failing)
         if failing and self._armed:
             self._armed, self._replays = False, self._replays + 1
             replayed = Replayed(Origin("unknown", cause="the replay failed"))
-            with self._guarded("replay"):
+            with self._trying_to("replay"):
                 replayed = self._inspector.replay()
             self._inspector.arm(False)
             for other in self._others():
@@ -167,7 +166,7 @@ class Inspections:
                 recorder.alarms.explain(failure, replay.origin, quietly=True)
             else:
                 recorder.alarms.explain(failure, None)
-        if any(recorder.documents for recorder in self._recorders):
+        if has_failed:
             self._flush()  # a live check is waiting for the origin
 
     def _explain(self, replayed: Replayed, failing: dict[Recorder, Failure]) -> None:
@@ -192,26 +191,25 @@ class Inspections:
         if self.failed_batch is None:
             self.failed_batch = replayed.batch
         if self._options.save_batch and replayed.arrays:
-            with self._guarded("save the batch of"):
+            with self._trying_to("save the batch of"):
                 path = recorder.folder() / f"failed-batch-{step}.npz"
                 np.savez(path, **replayed.arrays)  # type: ignore[arg-type]
 
     def _recorder_of(self, optimizer: object, among: Sequence[Recorder]) -> Recorder:
         return next((r for r in among if r.backend.optimizer is optimizer), among[0])
 
-    @contextlib.contextmanager
-    def _guarded(self, action: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # whatever went wrong with observing, training must go on
-            reason = f"{type(error).__name__}: {str(error).strip()[:300]}"
-            message = f"gradwatch could not {action} the step, and training goes on. {reason}"
-            self._recorders[0].warn_once(message, action)
-            if action == "probe":
-                self._next_probe, self._probed = math.inf, None
+    def _trying_to(self, action: str) -> contextlib.AbstractContextManager[None]:
+        return self._recorders[0].warnings.trying_to(f"{action} the step")
 
 
 _OPEN: set[Inspections] = set()
+
+
+def _tell_mistakes(probe: Probe, recorder: Recorder) -> None:
+    for mistake in mistakes(probe, dialect_for(recorder.backend.optimizer)):
+        if mistake.is_proven:
+            recorder.told.add(mistake.kind)
+            tell(printable(f"gradwatch: {mistake.message} {mistake.advice}"))
 
 
 def _refined(origin: Origin, failure: Failure) -> Origin:

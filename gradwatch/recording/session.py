@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,12 @@ from gradwatch.events.block import UNKNOWN
 from gradwatch.recording.backend import Backend
 from gradwatch.recording.drain import Drain
 from gradwatch.recording.inspections import Inspections, Inspector
-from gradwatch.recording.metrics import Fetch, as_floats, single_numbers
+from gradwatch.recording.metrics import Fetch, as_floats
 from gradwatch.recording.options import Options
 from gradwatch.recording.reacting.reactions import Reactions
 from gradwatch.recording.reacting.workers import STEPS_BETWEEN_TURNS
-from gradwatch.recording.recorder import Recorder
-from gradwatch.recording.step_info import StepSource
+from gradwatch.recording.recorder import RECORD_STEPS, Recorder
+from gradwatch.recording.step_info import StepInfo, StepSource
 from gradwatch.recording.writing.folders import check_writable, claimed, numbered_folder
 
 
@@ -59,9 +59,11 @@ class Session:
         self._lockstep = any(backend.in_lockstep for backend in backends.values())
         self._drain: Drain | None = None
         self._thread = threading.get_ident()
-        self._steps = self._steps_drained = 0
-        # The first step is drained at once, which shows how many calls a step makes.
-        self._steps_that_fit = 1.0
+        # A buffer is half full at `_flush_at` steps. The first step is drained at once, which
+        # shows how many calls a step makes.
+        self._steps, self._flush_at = 0, 1.0
+        # There is nothing to report between drains, unless a probe is due.
+        self._has_drained = False
         self._closing, self._closed = threading.Lock(), False
         self._attached = attached.pop_all()
 
@@ -71,7 +73,7 @@ class Session:
 
     @property
     def has_recorded(self) -> bool:
-        return any(recorder.recorded for recorder in self._recorders)
+        return any(recorder.has_recorded for recorder in self._recorders)
 
     def start(
         self,
@@ -85,11 +87,11 @@ class Session:
             self.folder = numbered_folder(self.folder, [r.backend for r in self._recorders])
         try:
             self.reactions.start(self._recorders, self.folder)
+            for recorder in self._recorders:
+                recorder.start(epoch)
         except Exception:
             self.close()
             raise
-        for recorder in self._recorders:
-            recorder.start(epoch)
         self._drain = Drain(self._drain_all, is_abandoned, on_abandoned)
 
     def inspect_with(self, inspector: Inspector) -> None:
@@ -107,13 +109,15 @@ class Session:
 
     def after_steps(self, count: int) -> None:
         """Waits for the device only if a buffer is filling up, which timed drains make rare."""
-        self._steps += count
-        together = self._lockstep and self._steps % STEPS_BETWEEN_TURNS < count
-        if together or self._steps - self._steps_drained >= self._steps_that_fit:
+        self._steps = steps = self._steps + count
+        is_turn = self._lockstep and steps % STEPS_BETWEEN_TURNS < count
+        if is_turn or steps >= self._flush_at:
             self._flush()
-        if together or not self._lockstep:
+        has_news = self._has_drained or (self._inspections and steps > self._inspections.next_probe)
+        if is_turn or (has_news and not self._lockstep):
             self._report()
-        self.stop_if_asked(count)
+        if self.reactions.are_on:
+            self.stop_if_asked(count)
 
     def stop_if_asked(self, steps: int) -> None:
         """Call `reactions.stop`, if a finding asks for that by now, after `steps` more steps."""
@@ -127,11 +131,7 @@ class Session:
     def add_metrics(self, logs: Mapping[Any, Any] | None, fetch: Fetch = as_floats) -> None:
         """A trainer's logs, as plain scalars at the last step so far. No tensor is waited for."""
         for recorder in self._recorders if self._drain and not self._closed else ():
-            try:
-                if values := single_numbers(logs or {}):
-                    recorder.metrics.add(recorder.backend.calls(), values, fetch)
-            except Exception as error:  # whatever the logs hold, training must go on
-                recorder.warn_of_metrics(error)
+            recorder.add_metrics(logs or {}, fetch)
 
     def flush(self) -> None:
         """Write all steps so far, give the warnings, and raise if a check holds the updates."""
@@ -180,7 +180,7 @@ class Session:
         for recorder in self._recorders:
             recorder.alarms.farewell(recorder.folder())
         self._give_warnings()
-        explained = self.has_recorded or any(recorder.has_warned for recorder in self._recorders)
+        explained = self.has_recorded or any(r.warnings.topics for r in self._recorders)
         if not explained and (self._steps or any(r.counter_moved() for r in self._recorders)):
             warn(self._if_unused)
         if error:
@@ -191,6 +191,7 @@ class Session:
             self._drain.flush()
 
     def _report(self) -> None:
+        self._has_drained = False
         if tripped := any(recorder.alarms.tripped for recorder in self._recorders):
             self._flush()
         if self._inspections and self._steps:
@@ -207,30 +208,26 @@ class Session:
             self._inspections.after_steps(self._steps, last=in_good_order)
 
     def _give_warnings(self) -> None:
-        for messages in (*(r.warnings for r in self._recorders), self.reactions.warnings):
-            while messages:
-                warn(messages.popleft())
+        for recorder in self._recorders:
+            recorder.warnings.give()
+        self.reactions.warnings.give()
 
     def _take_error(self) -> NonFiniteGradientError | None:
-        for recorder in self._recorders:
-            if error := recorder.alarms.take_error(recorder.folder()):
-                recorder.backend.release()
-                return error
-        return None
+        errors = (recorder.alarms.take_error(recorder.folder()) for recorder in self._recorders)
+        return next(filter(None, errors), None)
 
     def _drain_all(self, idle: bool, closing: bool) -> None:
+        """On the drain's thread. What fails for one optimizer costs no other its steps."""
         steps, patient = self._steps, self._source.describes_every_call
-        try:
+        infos: Sequence[list[StepInfo]] = [[] for _ in self._recorders]
+        with self._recorders[0].warnings.trying_to(RECORD_STEPS):
             for recorder in self._recorders:
                 recorder.alarms.held = recorder.backend.is_holding()
-            for recorder, infos in zip(self._recorders, self._source.collect(), strict=True):
-                written = recorder.drain(infos, idle=idle, patient=patient, closing=closing)
+            infos = self._source.collect()
+        for recorder, own in zip(self._recorders, infos, strict=True):
+            with recorder.warnings.trying_to(RECORD_STEPS):
+                written = recorder.drain(own, idle=idle, patient=patient, closing=closing)
                 self.reactions.on_written(recorder, written)
-        except Exception as error:  # whatever went wrong with observing, training must go on
-            message = f"gradwatch could not record some steps, and training goes on: {error!r}"
-            self._recorders[0].warn_once(message, "failure")
-        self._steps_drained = steps
-        if self.has_recorded:
-            self._steps_that_fit = (
-                min(r.backend.room() / r.calls_a_step for r in self._recorders) / 2
-            )
+        rooms = (r.backend.room() / r.calls_a_step for r in self._recorders)
+        self._flush_at = steps + (min(rooms) / 2 if self.has_recorded else 1)
+        self._has_drained = True

@@ -2,16 +2,14 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from gradwatch.events.block import UNKNOWN, Floats, Records
 
 
-@dataclass(frozen=True)
-class StepInfo:
+class StepInfo(NamedTuple):
     """One step of the loop. `calls` is how many calls of the optimizer had finished by its end."""
 
     calls: int
@@ -19,7 +17,7 @@ class StepInfo:
     loss: float | None = None
     epoch: int = UNKNOWN
     batch: int = UNKNOWN
-    scalars: Mapping[str, float] = field(default_factory=dict)
+    scalars: Mapping[str, float] = {}
 
 
 class StepSource(Protocol):
@@ -32,15 +30,19 @@ class StepSource(Protocol):
 
 def annotate(steps: Records, calls: Floats, infos: Sequence[StepInfo]) -> None:
     """Fill in the columns of `steps` that come from infos. A step may have none."""
-    owners = np.searchsorted([info.calls for info in infos], calls, "right")
     steps["wall_time"] = time.time()
+    if not infos:
+        return
+    ends, wall_times, losses, epochs, batches, _ = zip(*infos, strict=True)
+    owners = np.searchsorted(ends, calls, "right")
     described = owners < len(infos)
     owners = owners[described]
-    for column in ("wall_time", "epoch", "batch"):
-        steps[column][described] = np.array([getattr(info, column) for info in infos])[owners]
+    for name, column in {"wall_time": wall_times, "epoch": epochs, "batch": batches}.items():
+        steps[name][described] = np.array(column)[owners]
     # A batch has one loss for all its calls. A custom loop's may be of its last call alone.
-    last = np.array([info.calls - 1 for info in infos])[owners] == calls[described]
-    given = np.array([info.loss is not None for info in infos], bool)[owners]
-    steps["has_loss"][described] = given & (last | (steps["batch"][described] != UNKNOWN))
-    losses = np.array([info.loss for info in infos], np.float64)[owners]
-    steps["loss"][described] = np.where(steps["has_loss"][described], losses, np.nan)
+    last = np.array(ends)[owners] == calls[described] + 1
+    given = np.array([loss is not None for loss in losses])[owners]
+    steps["has_loss"][described] = has_loss = given & (
+        last | (steps["batch"][described] != UNKNOWN)
+    )
+    steps["loss"][described] = np.where(has_loss, np.array(losses, np.float64)[owners], np.nan)

@@ -36,11 +36,13 @@ class HeldSteps:
 
     def collect(self) -> Sequence[list[StepInfo]]:
         entries = [self._queue.popleft() for _ in range(len(self._queue))]
-        held = [value for calls, values, *_ in entries for value in (calls, *values.values())]
-        numbers, infos = iter(self._fetch(held)), []
-        for _, values, wall_time, epoch, batch in entries:
-            calls = int(next(numbers))
-            scalars = {name: next(numbers) for name in values}
+        counts = [entry[0] for entry in entries]
+        if set(map(type, counts)) - {int}:
+            counts = list(map(int, self._fetch(counts)))
+        numbers = iter(self._fetch([value for entry in entries for value in entry[1].values()]))
+        infos = []
+        for calls, (_, values, wall_time, epoch, batch) in zip(counts, entries, strict=True):
+            scalars = dict(zip(values, numbers, strict=False))
             loss = scalars.pop("loss", None)
             infos.append(StepInfo(calls, wall_time, loss, epoch, batch, scalars))
         return [infos]
@@ -144,6 +146,6 @@ def plain_scalar(name: str, value: object, reduction: str) -> float:
     if type(value) in (float, int):
         return float(value)  # type: ignore[arg-type]
     array = np.asarray(value)
-    if array.dtype.kind in "OSU" or array.size != 1:
+    if array.dtype.kind in "OSUc" or array.size != 1:
         raise no_scalar(name, array.dtype.name, array.shape, reduction)
     return float(array.reshape(()))

@@ -5,7 +5,7 @@ import math
 import pytest
 
 import gradwatch as gw
-from gradwatch.events.inspections import LayerOutput, Origin, Probe
+from gradwatch.events.inspections import Cut, LayerOutput, Origin, Probe
 from gradwatch.recording.inspections import Replayed
 from tests.recording.fake import Fake, train, watching
 
@@ -80,3 +80,15 @@ def test_fresh_fits_in_one_folder_get_a_hint_at_numbering(tmp_path):
     train(tmp_path, Fake(), 3)
     with pytest.warns(gw.GradWatchWarning, match="numbered=True"):
         train(tmp_path, Fake(), 3)
+
+
+def test_a_phase_follows_an_attempt_that_began_with_a_document(tmp_path):
+    model, inspector = Inspector(), Inspector()
+    inspector.cuts = lambda: [(None, Cut(("a/bias",), Origin("backward")))]
+    with watching(tmp_path, Fake(model=model)) as session:
+        session.inspect_with(inspector)
+        session.after_steps(1)  # a micro-batch
+        session.flush()
+        session.step()
+    train(tmp_path, Fake(model=model), 1)
+    assert gw.open_run(tmp_path).steps()[["step", "phase"]].values.tolist() == [[0, 0], [1, 1]]

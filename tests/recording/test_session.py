@@ -1,10 +1,12 @@
 """The life cycle: what is written, and when."""
 
+import contextlib
 import subprocess
 import sys
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import gradwatch as gw
 from gradwatch.recording import drain
+from gradwatch.recording.options import Options
+from gradwatch.recording.session import Session
 from gradwatch.recording.step_info import StepInfo
 from tests.recording.fake import Fake, train, watching
 
@@ -144,3 +148,21 @@ def test_stock_tensorboard_has_the_loss_and_the_rate_and_a_run_has_them_once(tmp
     assert len(rate) < len(rates)
     assert not gw.open_run(tmp_path).scalars().tag.str.contains("loss|rate").any()
     assert not any("gradwatch" in column for column in gw.summarize(tmp_path))
+
+
+def test_a_fetch_that_fails_warns_once_and_costs_no_other_optimizer_its_steps(tmp_path):
+    fakes = {"broken": Fake(), "sound": Fake()}
+    fetch = fakes["broken"].fetch
+    fakes["broken"].fetch = lambda before: fetch(before) and 1 / 0
+    source = SimpleNamespace(describes_every_call=False, collect=lambda: [[], []])
+    arguments = tmp_path, fakes, source, Options(), contextlib.ExitStack()
+    session = Session(*arguments, if_unused="Unused.", subfolder=str)
+    session.start()
+    [fake.call(1, 1) for fake in fakes.values()]
+    with pytest.warns(gw.GradWatchWarning, match="could not record some steps"):
+        session.flush()
+    assert len(gw.open_run(tmp_path / "sound").steps()) == 1
+    fakes["broken"].fetch = fetch
+    fakes["broken"].call(1, 1)
+    session.close()  # a second warning, of an overrun, would blame the loop
+    assert gw.open_run(tmp_path / "broken").steps().step.tolist() == [1]

@@ -1,14 +1,15 @@
 """What is done about a run while it trains: tell its findings, stop it, and forward it."""
 
+import functools
 import queue
 import threading
-from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gradwatch.causes.finding import Finding
 from gradwatch.chain.problems import tell
 from gradwatch.events.untrusted import printable
+from gradwatch.recording.held_warnings import HeldWarnings
 from gradwatch.recording.options import Options
 from gradwatch.recording.reacting.checker import Checker
 from gradwatch.recording.reacting.forwarding.forwarder import Forwarder
@@ -31,9 +32,7 @@ class Reactions:
         # Asks the loop to end. It is called on the training thread, after each step from then on.
         self.stop: Callable[[], None] = lambda: None
         self.stopped_by: Finding | None = None
-        # For the training thread to give.
-        self.warnings: deque[str] = deque()
-        self._topics: set[str] = set()
+        self.warnings = HeldWarnings()
         self._reason: Finding | None = None
         self._steps = self._nans = 0
         self._has_started = self._is_closed = False
@@ -51,14 +50,15 @@ class Reactions:
             return
         self._has_started, self._folder = True, folder
         if options.stop_on and (store := backend.store()):
-            self._agreement = Agreement(store, backend.is_chief, lambda m: self._warn(m, "workers"))
+            warn = functools.partial(self.warnings.add, topic="workers")
+            self._agreement = Agreement(store, backend.is_chief, warn)
         if not backend.is_chief:
             return
-        self._checker = Checker(self._on_finding, self._warn)
+        self._checker = Checker(self._on_finding, self.warnings.add)
         if options.on_finding is not None:
-            self._caller = _Caller(options.on_finding, self._warn)
+            self._caller = _Caller(options.on_finding, self.warnings.add)
         if options.log_to is not None:
-            self._forwarder = Forwarder(options.log_to, folder.name, self.loggers, self._warn)
+            self._forwarder = Forwarder(options.log_to, folder.name, self.loggers, self.warnings)
             self._forwarder.connect()
 
     def on_written(self, recorder: Recorder, chains: Sequence[Steps]) -> None:
@@ -96,7 +96,9 @@ class Reactions:
         if was_closed or not self._checker:
             return
         if self._reason and not self._steps:
-            self._warn("stop_on could not end this loop: call watcher.step() after each step.")
+            self.warnings.add(
+                "stop_on could not end this loop: call watcher.step() after each step."
+            )
         has_finished = False
         try:
             if waiting:
@@ -125,17 +127,12 @@ class Reactions:
         """The recorder has lines of its own, for the first NaN and for a mistake in the set-up."""
         told = any(finding.kind in recorder.told for recorder in self._recorders)
         self._nans += finding.kind == "non_finite"
-        runs = {recorder.folder() for recorder in self._recorders if recorder.recorded}
+        runs = {recorder.folder() for recorder in self._recorders if recorder.has_recorded}
         if finding.kind == "non_finite" and self._nans <= len(runs):
             for recorder in self._recorders:
                 told |= recorder.alarms.has_told
                 recorder.alarms.has_told = True
         return not told
-
-    def _warn(self, message: str, topic: str | None = None) -> None:
-        if (topic or message) not in self._topics:
-            self._topics.add(topic or message)
-            self.warnings.append(message)
 
 
 class _Caller:
