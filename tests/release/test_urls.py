@@ -1,4 +1,4 @@
-"""Addresses that people saved from the release d51d9b2 still open the same view."""
+"""Addresses that people saved from a release still open the same view."""
 
 import re
 import subprocess
@@ -12,6 +12,7 @@ from playwright.sync_api import expect
 import gradwatch as gw
 from tests.app.browser import browser_for_tests
 from tests.app.visitor import visiting
+from tests.release.test_pytorch_fixtures import RUNS as PYTORCH_RUNS
 from tests.synthetic import write_log
 
 RUNS = Path(__file__).parents[1] / "fixtures" / "release-d51d9b2" / "runs"
@@ -22,7 +23,7 @@ def go(tmp_path_factory):
     """Opens an address, and gives the visitor."""
     logs = tmp_path_factory.mktemp("served") / "logs"
     write_log(logs / "other", {"mine/fc/size": [1.0, 2.0, 4.0]})
-    command = [sys.executable, "-m", "gradwatch", "serve", RUNS, logs, "--port", "0"]
+    command = [sys.executable, "-m", "gradwatch", "serve", RUNS, PYTORCH_RUNS, logs, "--port", "0"]
     with (
         browser_for_tests() as browser,
         subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server,
@@ -72,3 +73,24 @@ def test_the_other_pages_with_step_and_with(go):
     go("/rules?run=runs/with_a_chain&step=0", "Rules").reads("GlobalNormClip")
     visitor = go("/compare?run=runs/mixed&with=runs/failed&with=runs/unfrozen", "Compare")
     assert set(visitor.traces("global_norm")) >= {"runs/mixed", "runs/failed", "runs/unfrozen"}
+
+
+def test_layers_with_layer_stat_and_step(go):
+    visitor = go("/layers?run=pytorch/guarded&layer=body&stat=max_abs&step=7", "Layers")
+    expected = gw.open_run(PYTORCH_RUNS / "guarded").activations("body")["max_abs"]
+    np.testing.assert_allclose(visitor.traces("layer-lines")["body"]["y"], expected, 1e-6)
+    visitor.reads("The data at step 7")
+
+
+def test_runs_with_folder_pick_sort_and_order(go):
+    view = f"folder={PYTORCH_RUNS}&pick=guarded&pick=large&sort=parameters&order=descending"
+    visitor = go(f"/runs?{view}", "Runs")
+    visitor.reads("Compare 2 runs")
+    expect(visitor.page.get_by_test_id("stProgress")).to_have_count(0)
+    expect(visitor.page.locator("[role=grid] tbody tr")).to_contain_text(["large", "guarded"])
+
+
+def test_compare_with_metric(go):
+    visitor = go("/compare?run=pytorch/guarded&with=pytorch/large&metric=output_rms", "Compare")
+    expected = gw.open_run(PYTORCH_RUNS / "large").scalars("output_rms")["value"]
+    np.testing.assert_allclose(visitor.traces("metric-0")["pytorch/large"]["y"], expected, 1e-6)
