@@ -1,4 +1,4 @@
-"""A Flax model and an Optax optimizer in a loop of your own: `python optax_loop.py LOGDIR`."""
+"""A Flax model with an Optax optimizer: python examples/optax_loop.py [LOGDIR]"""
 
 import sys
 
