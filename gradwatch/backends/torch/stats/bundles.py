@@ -47,6 +47,17 @@ class Large:
         return np.hstack([fetched(self.totals), samples.histograms(fetched(self.sample))])
 
 
+Bundle = Small | Large
+
+
+def table(bundles: Sequence[Bundle], places: Mapping[str, int], width: int, fill: float) -> Floats:
+    """What they measured, with a row for each name in `places`. This waits for the device."""
+    rows = np.full((len(places), width), fill, float)
+    for bundle in bundles:
+        rows[[places[name] for name in bundle.names]] = bundle.fetch()
+    return rows
+
+
 def measure(
     values: Mapping[str, Tensor],
     stats: Sequence[Stat],
@@ -54,11 +65,11 @@ def measure(
     *,
     sampled: bool = False,
     is_finite: bool = False,
-) -> list[Small | Large]:
+) -> list[Bundle]:
     """Of `values` divided by `scale`, which may be known to be finite. Empty ones are left out."""
     small = [(n, t) for n, t in values.items() if 0 < t.numel() <= HISTOGRAM_SAMPLE]
     small = [(name, tensor) for name, tensor in small if tensors.is_plain(tensor)]
-    bundles: list[Small | Large] = []
+    bundles: list[Bundle] = []
     for places in tensors.grouped((tensor.dtype, tensor.device) for _, tensor in small):
         names, parts = [small[p][0] for p in places], [small[p][1] for p in places]
         joined, sizes = real(internals.joined(parts), scale), [part.numel() for part in parts]

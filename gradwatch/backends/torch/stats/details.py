@@ -1,5 +1,6 @@
 """What a detail step adds to the norms."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -12,14 +13,20 @@ from gradwatch.backends.torch.stats import bundles, tensors, totals
 from gradwatch.backends.torch.stats.gradients import Gradients
 from gradwatch.backends.torch.stats.tensors import fetched
 from gradwatch.events.block import ABSENT, Floats
-from gradwatch.events.stats import GRADIENT_STATS, STATS, WEIGHT_STATS, Stat
+from gradwatch.events.stats import GRADIENT_STATS, WEIGHT_STATS
 from gradwatch.recording.measuring import samples
 
 # A sparse gradient up to this size is simply made dense. A larger one's table is never copied.
 _LARGE_TABLE = 1 << 16
-# Of a model with more weights, the large tensors are not copied to measure their update: sampled.
-_MOST_COPIED, _LARGE_WEIGHT, _PRIMES = 1 << 24, 1 << 18, (61, 67, 71)
-_UPDATE_NORM = WEIGHT_STATS.index(STATS["update_norm"])
+# In a model with more weights than are worth a copy, each large tensor is sampled.
+_MOST_COPIED, _LARGE_WEIGHT = 1 << 24, 1 << 18
+# A sample aims at this size, with a stride between these two.
+_SAMPLE, _LEAST_STRIDE, _MOST_STRIDE = 1 << 14, 61, 251
+_OF_WEIGHT = [stat for stat in WEIGHT_STATS if stat.of == "weight"]
+_OF_UPDATE = [stat for stat in WEIGHT_STATS if stat.of == "update"]
+_ORDER = [[*_OF_WEIGHT, *_OF_UPDATE].index(stat) for stat in WEIGHT_STATS]
+# A sample's total is the whole's, times its share of the elements to this power.
+_POWERS = np.array([{"norm": 0.5, "largest": 0}.get(stat.total, 1) for stat in WEIGHT_STATS])
 
 
 class GradientDetails:
@@ -31,50 +38,44 @@ class GradientDetails:
         )
 
     def fetch(self, columns: Mapping[str, int]) -> Floats:
-        rows = np.zeros((len(columns), samples.GRADIENT_WIDTH))
-        for bundle in self._bundles:
-            rows[[columns[name] for name in bundle.names]] = bundle.fetch()
-        return rows
+        return bundles.table(self._bundles, columns, samples.GRADIENT_WIDTH, 0)
 
 
 class WeightDetails:
     """Make this before the update, and call `finish` after it."""
 
     def __init__(self, grads: Gradients) -> None:
-        self._measured = {"weight": bundles.measure(grads.variables, _stats_of("weight"))}
         tables = {name for name, g in grads.present.items() if _is_large_table(g)}
         kept = {name: w for name, w in grads.variables.items() if name not in tables}
         self._strides = _strides(kept)
-        # For each whose update is estimated: the share of its elements in the sample.
-        self.shares = {n: len(self._part(n, kept[n])) / kept[n].numel() for n in self._strides}
         # One strided tensor in a list would make a GPU take them all one at a time.
         self._lists = [[name for name in kept if name not in self._strides], [*self._strides]]
-        self._before = [
-            internals.copies([self._part(n, kept[n]) for n in ns]) for ns in self._lists
-        ]
+        self._before = [internals.copies(self._parts(names, kept)) for names in self._lists]
+        sampled = dict(zip(self._strides, self._before[1], strict=True))
+        # For each weight that is sampled: the share of its elements in the sample.
+        self.shares = {name: len(sample) / kept[name].numel() for name, sample in sampled.items()}
+        self._weights = bundles.measure({**grads.variables, **sampled}, _OF_WEIGHT)
+        self._updates: list[bundles.Bundle] = []
 
     def finish(self, variables: Mapping[str, Tensor]) -> None:
         updates: dict[str, Tensor] = {}
         for names, before in zip(self._lists, self._before, strict=True):
-            internals.subtract_each(before, [self._part(name, variables[name]) for name in names])
+            internals.subtract_each(before, self._parts(names, variables))
             updates |= zip(names, before, strict=True)
         self._before = []
-        self._measured["update"] = bundles.measure(updates, _stats_of("update"))
+        self._updates = bundles.measure(updates, _OF_UPDATE)
 
-    def _part(self, name: str, weight: Tensor) -> Tensor:
-        if name not in self._strides:
-            return weight
-        in_memory = sorted(range(weight.ndim), key=weight.stride, reverse=True)
-        return weight.permute(in_memory).reshape(-1)[:: self._strides[name]]
+    def _parts(self, names: Sequence[str], weights: Mapping[str, Tensor]) -> list[Tensor]:
+        strides = self._strides
+        return [_sample(weights[n], strides[n]) if n in strides else weights[n] for n in names]
 
     def fetch(self, columns: Mapping[str, int]) -> Floats:
-        rows = np.full((len(columns), len(WEIGHT_STATS)), ABSENT)
-        for subject, measured in self._measured.items():
-            stats = [WEIGHT_STATS.index(stat) for stat in _stats_of(subject)]
-            for bundle in measured:
-                rows[np.ix_([columns[name] for name in bundle.names], stats)] = bundle.fetch()
+        weights = bundles.table(self._weights, columns, len(_OF_WEIGHT), ABSENT)
+        updates = bundles.table(self._updates, columns, len(_OF_UPDATE), ABSENT)
+        rows: Floats = np.concatenate([weights, updates], 1)[:, _ORDER]
         for name, share in self.shares.items():
-            rows[columns[name], _UPDATE_NORM] /= math.sqrt(share)
+            row = rows[columns[name]]
+            row[:] = np.where(row == ABSENT, row, row / share**_POWERS)
         return rows
 
 
@@ -101,20 +102,26 @@ class Summaries:
 
 
 def _strides(weights: Mapping[str, Tensor]) -> dict[str, int]:
-    """For those whose update is estimated. A prime that divides no axis meets all columns alike."""
+    """For each weight that is sampled, the distance between the sample's elements."""
     sizes = {name: w.numel() for name, w in weights.items() if tensors.is_plain(w)}
     if sum(sizes.values()) <= _MOST_COPIED:
         return {}
-    large = {name: size for name, size in sizes.items() if size > _LARGE_WEIGHT}
-    return {name: next((p for p in _PRIMES if size % p), 1) for name, size in large.items()}
+    return {name: _stride(size) for name, size in sizes.items() if size > _LARGE_WEIGHT}
+
+
+def _stride(size: int) -> int:
+    """One that shares no factor with any axis meets all columns alike."""
+    least = min(max(size // _SAMPLE, _LEAST_STRIDE), _MOST_STRIDE)
+    return next(stride for stride in itertools.count(least) if math.gcd(stride, size) == 1)
+
+
+def _sample(weight: Tensor, stride: int) -> Tensor:
+    in_memory = sorted(range(weight.ndim), key=weight.stride, reverse=True)
+    return weight.permute(in_memory).reshape(-1)[::stride]
 
 
 def _widened(ends: Tensor) -> Tensor:
     return torch.cat([ends[:, :2].amax(0), ends[:, 2:].sum(0)])
-
-
-def _stats_of(subject: str) -> list[Stat]:
-    return [stat for stat in WEIGHT_STATS if stat.of == subject]
 
 
 def _is_large_table(gradient: Tensor) -> bool:
