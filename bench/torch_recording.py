@@ -2,20 +2,30 @@
 
 import contextlib
 import itertools
-import multiprocessing
 import os
-import re
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 import gradwatch as gw
-from bench.table import AGAIN, PLAIN, Clock, Row, Spent, at_most, main, slowdown, spread, take_turns
+from bench.table import (
+    AGAIN,
+    PLAIN,
+    Clock,
+    Row,
+    Spent,
+    afresh,
+    at_most,
+    main,
+    peak_resident_bytes,
+    slowdown,
+    spread,
+    take_turns,
+)
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # A turn is as long as the time between two drains, and has its share of detail steps.
@@ -172,11 +182,10 @@ def large(root: Path, rounds: int) -> Iterator[Row]:
 
 
 def memory(root: Path, rounds: int) -> Iterator[Row]:
-    def peak(variant: str) -> int:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            return process.submit(_peak_memory, variant, root).result()
-
-    found = [peak(_WATCHED) / peak(PLAIN) for _ in range(rounds)]
+    found = [
+        afresh(_peak_memory, _WATCHED, root) / afresh(_peak_memory, PLAIN, root)
+        for _ in range(rounds)
+    ]
     yield at_most("PyTorch, large_mlp: peak memory", found, 1.05, "x")
 
 
@@ -184,9 +193,7 @@ def _peak_memory(variant: str, root: Path) -> int:
     """Of the GPU, or else of the whole process, through two probes and two detail steps."""
     with contextlib.ExitStack() as stack:
         Trial(large_mlp, variant, root, stack).time_a_step(_DETAIL_EVERY + 1)
-    if _DEVICE == "cuda":
-        return torch.cuda.max_memory_allocated()
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return torch.cuda.max_memory_allocated() if _DEVICE == "cuda" else peak_resident_bytes()
 
 
 def probes(root: Path, rounds: int) -> Iterator[Row]:
