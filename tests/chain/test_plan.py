@@ -1,5 +1,6 @@
 import ast
 import math
+import random
 import re
 
 import pytest
@@ -121,6 +122,21 @@ def test_a_function_that_reads_a_name_set_later_can_be_compared():
     assert not same_chain(one, other)
     factor = 2
     assert same_chain(one, other)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "lambda grad: sum(grad * k for k in (1, {}))",
+        "lambda grad, var: grad if var.name in {{'a', '{}'}} else None",
+        "generators[{}].shuffle",
+    ],
+)
+def test_a_cell_that_runs_twice_makes_an_equal_chain(cell):
+    names = {"generators": [random.Random() for _ in range(3)]}
+    one, again, other = ([gw.MapGradient(eval(cell.format(n), names))] for n in (1, 1, 2))
+    assert same_chain(one, again)
+    assert not same_chain(one, other)
 
 
 def test_a_compiled_pattern_keeps_its_flags():
