@@ -45,12 +45,12 @@ def scalar_events(steps: Records, wall_times: Floats, by_tag: Mapping[str, Serie
     with np.errstate(all="ignore"):
         numbers = values.astype("<f4").view(np.uint8)
     summaries[:, (sizes.cumsum()[:, None] + np.arange(-4, 0)).ravel()] = numbers
-    times = wall_times.astype("<f8")[:, None].view(np.uint8)
+    times, lengths = wall_times.astype("<f8")[:, None].view(np.uint8), is_due @ sizes
     # Each part is a row of bytes for each event, with those that are kept. A field of 0 has none.
     parts = [
         _field(_WALL_TIME, times, np.ones(times.shape, bool), wall_times != 0),
         _field(_STEP, *_varints(steps), steps != 0),
-        _field(_SUMMARY, *_varints(is_due @ sizes), is_due.any(axis=1)),
+        _field(_SUMMARY, *_varints(lengths), lengths != 0),
         (summaries, is_due.repeat(sizes, axis=1)),
     ]
     table, kept = (np.hstack(own) for own in zip(*parts, strict=True))

@@ -16,6 +16,8 @@ SUMMARY_WIDTH = 4 + SUMMARY_BUCKETS
 
 _FLOAT64_BIAS = 1023
 _FLOAT64_NON_FINITE = 2047
+# Within this factor of 1, no square that matters to a norm leaves float64's range.
+_SAFE_NORM = 1e140
 
 
 @functools.lru_cache(256)
@@ -48,22 +50,32 @@ class Joined:
         """The total that `stat` asks for, of each tensor."""
         with np.errstate(all="ignore"):
             if stat.total == "norm":
-                largest = np.maximum.reduceat(np.abs(self._elements), self._starts)
-                unit = np.where(np.isfinite(largest) & (largest > 0), largest, 1)
-                squares = np.square(self._elements / unit.repeat(self._sizes))
-                found: Floats = unit * np.sqrt(np.add.reduceat(squares, self._starts))
-                return found
+                return self._norms()
+            each = stat.each(np, self._elements)
+            if stat.total == "rare_count" and not each.any():
+                return np.zeros(len(self._sizes))
             way = np.maximum if stat.total == "largest" else np.add
-            return way.reduceat(stat.each(np, self._elements), self._starts, dtype=np.float64)
+            return way.reduceat(each, self._starts, dtype=np.float64)
 
     def histograms(self) -> Floats:
-        exponents = (self._elements.view(np.int64) >> 52) & _FLOAT64_NON_FINITE
+        exponents = (self._elements.view(np.int64) >> 52).astype(np.int16) & _FLOAT64_NON_FINITE
         finite, count = exponents < _FLOAT64_NON_FINITE, len(self._sizes)
         top = np.maximum.reduceat(exponents * finite, self._starts)
-        bins = np.maximum(exponents - (top - HISTOGRAM_BINS + 1).repeat(self._sizes), 1)
-        places = bins * (exponents > 0) + (np.arange(count) * HISTOGRAM_BINS).repeat(self._sizes)
-        counts = np.bincount(places[finite], minlength=count * HISTOGRAM_BINS)
+        bins = (exponents - (top - HISTOGRAM_BINS + 1).repeat(self._sizes)).clip(1, None)
+        places = (np.arange(count) * HISTOGRAM_BINS).repeat(self._sizes) + bins * (exponents > 0)
+        counted = places if finite.all() else places[finite]
+        counts = np.bincount(counted, minlength=count * HISTOGRAM_BINS)
         return np.column_stack([top - (_FLOAT64_BIAS - 1.0), counts.reshape(count, -1)])
+
+    def _norms(self) -> Floats:
+        norms: Floats = np.sqrt(np.add.reduceat(np.square(self._elements), self._starts))
+        if norms.min() > 1 / _SAFE_NORM and norms.max() < _SAFE_NORM:
+            return norms
+        largest = np.maximum.reduceat(np.abs(self._elements), self._starts)
+        unit = np.where(np.isfinite(largest) & (largest > 0), largest, 1)
+        squares = np.square(self._elements / unit.repeat(self._sizes))
+        rescaled: Floats = unit * np.sqrt(np.add.reduceat(squares, self._starts))
+        return rescaled
 
 
 def buckets(sample: Floats, low: float, high: float) -> Floats:

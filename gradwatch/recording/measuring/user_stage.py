@@ -19,7 +19,9 @@ _ROUNDING, _HALF_ROUNDING = 1e-3, 2e-2
 
 
 def changed(before: Floats, after: Floats) -> Records:
-    moved: Records = ~np.isclose(after, before, rtol=_SAME, atol=0, equal_nan=True)
+    moved: Records = before != after
+    if moved.any():  # which is rare, and far cheaper to ask
+        moved = ~np.isclose(after, before, rtol=_SAME, atol=0, equal_nan=True)
     return moved
 
 
