@@ -7,7 +7,7 @@ import keras
 
 from gradwatch.backends.keras.aliases import Model, Optimizer
 from gradwatch.backends.keras.others.hook import Hook, hooked
-from gradwatch.backends.keras.others.optimizers import innermost
+from gradwatch.backends.keras_optimizers import innermost
 from gradwatch.chain.advice import Chain, add_chain
 from gradwatch.chain.wrappers import Accumulate, AfterUpdate, label
 

@@ -11,7 +11,8 @@ from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Gradient, Nested, Optimizer
 from gradwatch.backends.tensorflow.buffers.ring import Ring
 from gradwatch.backends.tensorflow.hook import Hook
-from gradwatch.backends.tensorflow.inspection.inspector import Inspector, Program
+from gradwatch.backends.tensorflow.inspection.batches import Program
+from gradwatch.backends.tensorflow.inspection.inspector import Inspector
 from gradwatch.backends.tensorflow.inspection.wrapping import under_fit
 from gradwatch.backends.tensorflow.internals import unconverted
 from gradwatch.backends.tensorflow.memory import Memory

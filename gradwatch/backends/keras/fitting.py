@@ -10,6 +10,7 @@ import tensorflow as tf
 from gradwatch.backends.keras.aliases import Logs
 from gradwatch.backends.keras.batches import BatchNotes, FitSteps
 from gradwatch.backends.keras.fit_frame import FitFrame
+from gradwatch.backends.keras_optimizers import optimizers_in
 from gradwatch.backends.patches import Patches
 from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Model
@@ -59,7 +60,7 @@ class Fitting:
             )
         self.model, self.epoch, self._frame, self._finish = model, UNKNOWN, frame, finish
         self._probing = bool(options.probe_every)
-        self._optimizers = support.optimizers_in(model)
+        self._optimizers = optimizers_in(model, support.adapter_class)
         if not self._optimizers:
             raise ValueError("GradWatch found no optimizer on the model: compile it with one.")
         self._batches_per_call = internals.steps_per_execution(model)
@@ -127,7 +128,7 @@ class Fitting:
         )
         kept: _Compiled | None = vars(plain).get(_CACHE)
         reusable = kept if kept and kept.key == key else None
-        inspector = Inspector(model, optimizers, in_fit=True) if inspects else None
+        inspector = Inspector(model, optimizers, in_fit=True) if inspects and not reusable else None
         xla = bool(model.jit_compile) and not model.run_eagerly
         notes = reusable.notes if reusable else BatchNotes(self._optimizers, least_room, inspector)
         notes.listener.listen(patches, model, self._optimizers)

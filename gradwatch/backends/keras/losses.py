@@ -9,11 +9,11 @@ import keras
 import tensorflow as tf
 
 from gradwatch.backends.keras.aliases import Logs
+from gradwatch.backends.keras_optimizers import innermost
 from gradwatch.backends.patches import Patches
 from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Model, Optimizer
 from gradwatch.backends.tensorflow.internals import unconverted
-from gradwatch.backends.tensorflow.optimizers.adapter import innermost
 
 # A loss, and its weight against other replicas'.
 Weighted = tuple[tf.Tensor, tf.Tensor | None]

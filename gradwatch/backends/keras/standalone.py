@@ -1,7 +1,7 @@
 """The names of a Keras model's variables on JAX or torch, with no optimizer."""
 
 from gradwatch.backends.keras.aliases import Model
-from gradwatch.backends.keras.others.optimizers import Names
+from gradwatch.backends.keras.others.names import Names
 
 
 def variable_names(model: Model) -> list[str]:

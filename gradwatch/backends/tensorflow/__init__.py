@@ -1,5 +1,5 @@
 """Runs the chain and measures gradients inside TensorFlow's compiled step. Read `hook` first.
 
 `attaching` and `watcher` hold the public calls, and `backend` is what the host sees. A call of the
-optimizer goes from `hook` to `step/`, which uses the other folders.
+optimizer goes through `intercepting` to `step/`, which uses the other folders.
 """

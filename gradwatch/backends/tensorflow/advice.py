@@ -1,4 +1,4 @@
-"""The warnings and lines that `hook` gives while attaching and tracing, each only once."""
+"""The warnings and lines that are given while attaching and tracing, each only once."""
 
 import sys
 from collections.abc import Sequence

@@ -4,6 +4,7 @@ from typing import TypeVar
 
 from gradwatch.backends.tensorflow.aliases import Model, Optimizer
 from gradwatch.backends.tensorflow.hook import Hook
+from gradwatch.backends.tensorflow.intercepting import interceptor
 from gradwatch.backends.tensorflow.optimizers import support
 from gradwatch.backends.tensorflow.optimizers.adapter import Adapter
 from gradwatch.backends.tensorflow.optimizers.keras3 import KerasAdapter
@@ -42,7 +43,14 @@ def detach(optimizer: _Same) -> _Same:
 
 def prepare(optimizer: Optimizer, chain: Chain, model: Model) -> tuple[Hook, Adapter]:
     """Hook the optimizer, unless `chain` could not run on it."""
-    adapter = support.make_adapter(optimizer)
+    hook = Hook.find(optimizer) or Hook()
+    adapter = hook.adapters.get(id(optimizer)) or support.make_adapter(optimizer)
+    parts = (Hook.find(worker) for worker in adapter.workers if worker is not adapter.inner)
+    if any(part and part.adapters for part in parts):
+        raise NotImplementedError(
+            "gradwatch is attached to a part of this MultiOptimizer, and could not see that "
+            "chain from outside. Detach it there, and attach to the MultiOptimizer itself."
+        )
     if any(isinstance(s, p.ScaleUpdate) for s in chain) and not isinstance(adapter, KerasAdapter):
         raise NotImplementedError(
             "ScaleUpdate needs a Keras 3 optimizer: older ones have one learning rate for all "
@@ -53,8 +61,9 @@ def prepare(optimizer: Optimizer, chain: Chain, model: Model) -> tuple[Hook, Ada
             "This optimizer already has gradient_accumulation_steps. "
             "Use either that or AccumGradOptimizer, with the product of the two counts."
         )
-    check_taps(hook.attachments if (hook := Hook.find(optimizer)) else [], chain)
-    return Hook.install(optimizer, model)
+    check_taps(hook.attachments, chain)
+    hook.install(adapter, interceptor(optimizer, adapter.method), model)
+    return hook, adapter
 
 
 def wrap(optimizer: _Same, stage: Accumulate | AfterUpdate) -> _Same:

@@ -44,11 +44,9 @@ class Memory:
             self._setters[id(variable)] = feed, variable.assign(feed, read_value=False)
         return variable
 
-    def holder(self, dtype: tf.DType) -> tf.Variable:
-        """An empty variable that takes a value of any shape. It is not for graph mode."""
-        return self._create(
-            lambda: tf.Variable(tf.zeros([0], dtype), trainable=False, shape=tf.TensorShape(None))
-        )
+    def holder(self) -> tf.Variable:
+        """A variable that takes an `Optional`, and starts empty. It is not for graph mode."""
+        return self._create(lambda: tf.Variable(tf.raw_ops.OptionalNone(), trainable=False))
 
     def _create(self, make: Callable[[], tf.Variable]) -> tf.Variable:
         def create() -> tf.Variable:

@@ -12,11 +12,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from gradwatch.backends.keras_optimizers import innermost, optimizers_in
 from gradwatch.backends.tensorflow.aliases import Model, Optimizer
 from gradwatch.backends.tensorflow.memory import current_graph
 from gradwatch.backends.tensorflow.names import first_copy
-from gradwatch.backends.tensorflow.optimizers.adapter import Adapter, innermost
-from gradwatch.backends.tensorflow.optimizers.support import optimizers_in
+from gradwatch.backends.tensorflow.optimizers.adapter import Adapter
+from gradwatch.backends.tensorflow.optimizers.support import adapter_class
 
 
 def retrace(model: Model) -> None:
@@ -32,7 +33,7 @@ def renew_traces(adapter: Adapter) -> bool:
     for model in _instances(
         lambda kind: any("make_train_function" in vars(b) for b in kind.__mro__)
     ):
-        if any(innermost(value) is inner for value in optimizers_in(model).values()):
+        if any(innermost(value) is inner for value in optimizers_in(model, adapter_class).values()):
             retrace(model)
     handle = first_copy(adapter.counter(None)).handle
     if not _is_captured(handle):

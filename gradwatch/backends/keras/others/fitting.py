@@ -11,7 +11,7 @@ import keras
 from gradwatch.backends.keras.aliases import Model
 from gradwatch.backends.keras.fit_frame import FitFrame
 from gradwatch.backends.keras.others.hook import Hook, claimed
-from gradwatch.backends.keras.others.optimizers import optimizers_in
+from gradwatch.backends.keras_optimizers import optimizers_in
 from gradwatch.backends.patches import Patches
 from gradwatch.chain.advice import Chain
 from gradwatch.chain.arrays import Array
@@ -74,7 +74,7 @@ class Fitting(abc.ABC):
         """`finish` is called if `fit` turns out to have ended, and must close the session."""
         self.model, self._frame, self._finish = model, frame, finish
         self.begin_epoch(UNKNOWN)
-        self.optimizers = optimizers_in(model)
+        self.optimizers = optimizers_in(model, lambda v: isinstance(v, keras.Optimizer))
         if not self.optimizers:
             raise ValueError("GradWatch found no optimizer on the model: compile it with one.")
         if options.save_batch:

@@ -1,6 +1,5 @@
 """What is attached to one optimizer, on its instance, which a saved model leaves out."""
 
-import abc
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +10,8 @@ import keras
 
 from gradwatch.backends.keras.aliases import Model, Optimizer, Variable
 from gradwatch.backends.keras.others import internals
-from gradwatch.backends.keras.others.optimizers import Names, innermost, own_stages
+from gradwatch.backends.keras.others.names import Names
+from gradwatch.backends.keras_optimizers import innermost, own_accumulation, own_clip
 from gradwatch.backends.patches import Patches
 from gradwatch.chain.advice import Advice, Chain
 from gradwatch.chain.equality import same_chain
@@ -22,8 +22,12 @@ from gradwatch.chain.processors import GradientProcessor
 TO_WATCH = "Pass gradwatch.GradWatch(logdir) to fit."
 
 
-class Hook(abc.ABC):
-    """A subclass takes the place of `methods`, on the optimizer and any loss scaler around it."""
+class Hook:
+    """A subclass takes the place of `methods`, on the optimizer and any loss scaler around it.
+
+    It has a method of each name, which gets the optimizer, the original method and the arguments.
+    The optimizer's calls of itself go straight to the original.
+    """
 
     methods: tuple[str, ...]
 
@@ -46,9 +50,12 @@ class Hook(abc.ABC):
 
     def rebuild(self) -> None:
         """The attachments have changed."""
-        gathering, self.clips = own_stages(self.inner)
+        accumulation, clip = own_accumulation(self.inner), own_clip(self.inner)
+        stages = [accumulation] if accumulation else []
         attached = (stage for chain in self.attachments for stage in chain)
-        self.before_clip: tuple[GradientProcessor, ...] = (*gathering, *attached)
+        # Keras accumulates before a chain, and clips after it.
+        self.before_clip: tuple[GradientProcessor, ...] = (*stages, *attached)
+        self.clips = [clip] if clip else []
 
     def install(self, optimizer: Optimizer) -> None:
         for target in (self.inner, optimizer):
@@ -65,17 +72,6 @@ class Hook(abc.ABC):
         self.advice.on_patterns(self.before_clip, plan, names)
         self.advice.on_hits(self.before_clip, plan)
 
-    @abc.abstractmethod
-    def call(
-        self,
-        method: str,
-        optimizer: Optimizer,
-        original: Callable[..., Any],
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        """In place of `original(*args, **kwargs)`. The optimizer's own calls do not come here."""
-
     def _replacement(self, optimizer: Optimizer, method: str) -> Callable[..., Any]:
         original = getattr(optimizer, method)
 
@@ -85,7 +81,7 @@ class Hook(abc.ABC):
                 return original(*args, **kwargs)
             self._is_inside = True
             try:
-                return self.call(method, optimizer, original, *args, **kwargs)
+                return getattr(self, method)(optimizer, original, *args, **kwargs)
             finally:
                 self._is_inside = False
 

@@ -14,7 +14,8 @@ from gradwatch.backends.jax.step.sources import times
 from gradwatch.backends.jax.step.step import Applied, Gathering, Handover
 from gradwatch.backends.keras.aliases import Optimizer, Variable
 from gradwatch.backends.keras.others import internals, optimizers
-from gradwatch.backends.keras.others.optimizers import Names
+from gradwatch.backends.keras.others.names import Names
+from gradwatch.backends.keras_optimizers import innermost, is_overwritten
 from gradwatch.chain.arrays import Array
 
 
@@ -27,14 +28,14 @@ class KerasCall:
         arrange: Callable[[Mapping[str, Array], Mapping[str, Array]], Layout],
         arguments: tuple[Sequence[Array], Sequence[Array | None], Sequence[Array]],
     ) -> None:
-        self._optimizer, self._inner = optimizer, optimizers.innermost(optimizer)
+        self._optimizer, self._inner = optimizer, innermost(optimizer)
         self._original, self._names = original, names
         self._state, self._given, self._weights = map(list, arguments)
         trained = internals.built_variables(self._inner)
         self._places = {
             name: place
             for place, name in enumerate(names.of(trained))
-            if not optimizers.is_overwritten(trained[place])
+            if not is_overwritten(trained[place])
         }
         self._weights = list(map(keras.ops.convert_to_tensor, self._weights))
         weights = {name: self._weights[place] for name, place in self._places.items()}

@@ -1,4 +1,4 @@
-"""Keras on JAX. The train function is made again, with the rows among its outputs."""
+"""`fit` on JAX. The train function is made again, with the rows among its outputs."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -10,91 +10,23 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 
-from gradwatch.backends.jax import internals as of_jax
 from gradwatch.backends.jax.backend import JaxBackend
-from gradwatch.backends.jax.names import forward_order
 from gradwatch.backends.jax.routes import Outlet
-from gradwatch.backends.jax.step.layout import Layout
 from gradwatch.backends.jax.step.rows import Form
-from gradwatch.backends.jax.unwatched import Unwatched
-from gradwatch.backends.keras.aliases import Model, Optimizer
-from gradwatch.backends.keras.others import fitting, hook, internals, optimizers
-from gradwatch.backends.keras.others.jax_call import KerasCall, value_of
+from gradwatch.backends.keras.aliases import Model
+from gradwatch.backends.keras.others import fitting, internals
+from gradwatch.backends.keras.others.jax_call import value_of
+from gradwatch.backends.keras.others.jax_hook import Hook
+from gradwatch.backends.keras_optimizers import describe, settings_of
 from gradwatch.backends.patches import Patches
 from gradwatch.chain.arrays import Array
-from gradwatch.events.manifest import VariableInfo
 
 _CACHE = "_gradwatch"
 
 
-class Hook(hook.Hook):
-    methods = ("apply", "stateless_apply")
-    # Takes the calls while `fit` traces its step.
-    outlet: Outlet | None = None
-
-    def rebuild(self) -> None:
-        of_jax.check_traces()
-        super().rebuild()
-        self._layouts: dict[tuple[str, ...], Layout] = {}
-        self._unwatched = Unwatched(self.before_clip, self.advice, hook.TO_WATCH)
-
-    def call(
-        self,
-        method: str,
-        optimizer: Optimizer,
-        original: Callable[..., Any],
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        act = self._stateful if method == "apply" else self._stateless
-        return act(optimizer, *args, **kwargs)
-
-    def _stateless(
-        self, optimizer: Optimizer, optimizer_variables: Any, grads: Any, trainable_variables: Any
-    ) -> Any:
-        arguments, original = (
-            (optimizer_variables, grads, trainable_variables),
-            optimizer.stateless_apply,
-        )
-        is_ours = self.outlet is not None and self.outlet.is_reachable()
-        if not optimizer.built or not (is_ours or any(self.attachments)):
-            return original(*arguments)
-        call = KerasCall(optimizer, original, self.names, self._arrange, arguments)
-        return self.outlet.record(call) if self.outlet and is_ours else self._unwatched.run(call)
-
-    def _stateful(self, optimizer: Optimizer, grads: Any, trainable_variables: Any = None) -> None:
-        if not optimizer.built and trainable_variables is not None:
-            optimizer.build(trainable_variables)
-        trained = internals.built_variables(self.inner)
-        chosen = trained if trainable_variables is None else list(trainable_variables)
-        given = dict(zip(map(id, chosen), grads, strict=False))
-        if not grads or len(grads) != len(chosen) or not given.keys() <= set(map(id, trained)):
-            optimizer.apply(grads, trainable_variables)  # Keras says what is wrong
-            return
-        state, weights = ([v.value for v in part] for part in (optimizer.variables, trained))
-        weights, state = self._stateless(
-            optimizer, state, [given.get(id(v)) for v in trained], weights
-        )
-        for variable, value in zip(
-            [*trained, *optimizer.variables], [*weights, *state], strict=True
-        ):
-            variable.assign(value)
-
-    def _arrange(self, gradients: Mapping[str, Array], weights: Mapping[str, Array]) -> Layout:
-        if (key := tuple(weights)) not in self._layouts:
-            self.advise([self.names.variables[name] for name in key])
-            order = forward_order(gradients, weights, key, within_layers=False)
-            variables = [VariableInfo(n, weights[n].shape, weights[n].dtype.name) for n in order]
-            clip = dict.fromkeys(
-                self.clips, lambda g: g.changed(optimizers.clipped(self.inner, g.present))
-            )
-            self._layouts[key] = Layout(self.before_clip, clip, variables)  # type: ignore[arg-type]
-        return self._layouts[key]
-
-
 class _Backend(JaxBackend):
-    def __init__(self, hook: hook.Hook, model: Model) -> None:
-        info, versions = optimizers.describe(hook.inner), {"keras": keras.__version__}
+    def __init__(self, hook: Hook, model: Model) -> None:
+        info, versions = describe(hook.inner, settings_of(hook.inner)), {"keras": keras.__version__}
         super().__init__(hook.inner, hook.before_clip, info, versions)
         self.model, self._hook = model, hook
 
@@ -162,6 +94,7 @@ def _last(arrays: list[Array]) -> list[Array]:
 
 
 class Fitting(fitting.Fitting):
+    hooks: dict[str, Hook]  # type: ignore[assignment]
     backends: Mapping[str, _Backend]
 
     def _attach(self, patches: Patches) -> dict[str, _Backend]:

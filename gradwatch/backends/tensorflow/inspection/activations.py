@@ -1,4 +1,4 @@
-"""Summarises one layer's output, on the device."""
+"""Summarises one layer's output."""
 
 import math
 
@@ -23,6 +23,8 @@ _ONLY_MOVE = {"Identity", "Cast", "Reshape", "Squeeze", "ExpandDims", "Transpose
 # The middle of each activation's range, and how far from that its slope is under 2% of its most.
 _FLAT_BEYOND = {"tanh": (0.0, 0.99), "sigmoid": (0.5, 0.495), "hard_sigmoid": (0.5, 0.495)}
 _WEIGHT_SAMPLE = 1 << 16
+# Up to so many elements, NumPy has summarised them before TensorFlow has launched its ops.
+_MOST_ON_HOST = 1 << 18
 
 
 def producer(tensor: tf.Tensor) -> tf.Operation:
@@ -49,22 +51,28 @@ def summarise_layer(
     layer, shape = call.layer, tuple(output.shape)
     activation = activation_of(call.output, layer)
     known = {"shape": shape, "max_logit": max_logit, **_own_weight(layer, weights)}
+    size = math.prod(shape)
     values = tf.cast(output, tf.float32) if output.dtype.size < 4 else output
-    if not values.shape.num_elements() or not tf.reduce_all(tf.math.is_finite(values)):
-        finite = not values.shape.num_elements()
-        return LayerOutput(call.path, type(layer).__name__, activation, finite, **known)
+    xp = tf.experimental.numpy if size > _MOST_ON_HOST else np
+    values = xp.asarray(values)
     if getattr(layer, "data_format", None) == "channels_first" and len(shape) > 2:
-        values = tf.experimental.numpy.moveaxis(values, 1, -1)
-    units = tf.reshape(values, [-1, values.shape[-1] if len(shape) > 1 else 1])
-    highest = tf.reduce_max(tf.abs(units), 0)
-    largest = float(tf.reduce_max(highest))
-    scaled = tf.reshape(values / (largest or 1.0), [shape[0] if shape else 1, -1])
-    square, by_place = float(tf.reduce_mean(tf.square(scaled))), tf.reduce_mean(scaled, 0)
-    varying = float(tf.reduce_mean(tf.math.squared_difference(scaled, by_place)))
+        values = xp.moveaxis(values, 1, -1)
+    if not size or not xp.all(xp.isfinite(values)):
+        return LayerOutput(call.path, type(layer).__name__, activation, not size, **known)
+
+    def share(mask: Nested) -> float:
+        return float(xp.mean(xp.asarray(mask, np.float32)))
+
+    units = xp.reshape(values, [-1, values.shape[-1] if len(shape) > 1 else 1])
+    highest = xp.max(xp.abs(units), 0)
+    largest = float(xp.max(highest))
+    scaled = xp.reshape(values / (largest or 1.0), [shape[0] if shape else 1, -1])
+    square, by_place = float(xp.mean(xp.square(scaled))), xp.mean(scaled, 0)
+    varying = float(xp.mean(xp.square(scaled - by_place)))
     saturated = 0.0
     if activation in _FLAT_BEYOND:
         middle, reach = _FLAT_BEYOND[activation]
-        saturated = _share(tf.reduce_min(tf.abs(units - middle), 0) > reach)
+        saturated = share(xp.min(xp.abs(units - middle), 0) > reach)
     return LayerOutput(
         call.path,
         type(layer).__name__,
@@ -72,17 +80,13 @@ def summarise_layer(
         True,
         rms=number(largest * math.sqrt(square)),
         max_abs=number(largest),
-        mean=number(largest * float(tf.reduce_mean(by_place))),
-        zero_fraction=number(_share(units == 0)),
-        dead_fraction=number(_share(highest == 0)),
+        mean=number(largest * float(xp.mean(by_place))),
+        zero_fraction=number(share(units == 0)),
+        dead_fraction=number(share(highest == 0)),
         saturated_fraction=number(saturated),
         variation=number(math.sqrt(varying / square)) if square and scaled.shape[0] > 1 else None,
         **known,
     )
-
-
-def _share(mask: tf.Tensor) -> float:
-    return float(tf.reduce_mean(tf.cast(mask, tf.float32)))
 
 
 def _own_weight(layer: keras.Layer, stand_ins: dict[int, tf.Tensor]) -> dict[str, Nested]:
@@ -102,8 +106,9 @@ def _own_weight(layer: keras.Layer, stand_ins: dict[int, tf.Tensor]) -> dict[str
     }
     if isinstance(owner, keras.layers.Embedding) and size > _WEIGHT_SAMPLE:
         return found  # to read a table is to copy it
-    value = stand_ins.get(id(variable.handle))
-    values = tf.reshape(variable.read_value() if value is None else value, [-1])
-    sample = values[:_WEIGHT_SAMPLE].numpy().astype(float)
+    values = stand_ins[key] if (key := id(variable.handle)) in stand_ins else variable.read_value()
+    if size > _WEIGHT_SAMPLE:
+        values = tf.slice(tf.reshape(values, [-1]), [0], [_WEIGHT_SAMPLE])
+    sample = values.numpy().astype(float)
     with np.errstate(all="ignore"):
         return found | {"weight_mean": number(sample.mean()), "weight_std": number(sample.std())}

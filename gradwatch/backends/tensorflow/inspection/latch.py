@@ -3,6 +3,7 @@
 One number is the latch. The weights are copied as it closes, and the batch stops being replaced.
 """
 
+import abc
 import math
 from collections.abc import Sequence
 
@@ -14,6 +15,7 @@ from gradwatch.backends.tensorflow.aliases import Effects, Variable
 from gradwatch.backends.tensorflow.conditions import Condition, choose
 from gradwatch.backends.tensorflow.gradients.bundles import Bundles
 from gradwatch.backends.tensorflow.gradients.tensors import branch
+from gradwatch.backends.tensorflow.inspection.batches import Snapshot
 from gradwatch.backends.tensorflow.memory import Memory
 from gradwatch.backends.tensorflow.names import first_copy
 
@@ -39,7 +41,8 @@ class Latch:
         weights = [first_copy(variable) for variable in variables]
         key = internals.in_xla(), *map(id, weights)
         if key not in self._keepers:
-            self._keepers[key] = Keeper(memory, self.state, weights)
+            kind = _InPlace if internals.in_xla() else _Shared
+            self._keepers[key] = kind(memory, self.state, weights)
         return self._keepers[key]
 
     def close_if(self, failed: tf.Tensor) -> None:
@@ -51,9 +54,7 @@ class Latch:
 
     def value(self) -> tf.Tensor | float:
         """For the host, with no wait."""
-        if self.state is None:
-            return 0.0
-        return tf.raw_ops.ReadVariableOp(resource=self.state.handle, dtype=tf.float64)
+        return 0.0 if self.state is None else _read(self.state)
 
     def is_open(self) -> bool:
         """For the host, which waits for the steps so far."""
@@ -66,38 +67,81 @@ class Latch:
         for keeper in self._keepers.values():
             keeper.clear()
 
-    def kept(self) -> list[tuple[tf.Variable, tf.Tensor]]:
+    def kept(self) -> Snapshot:
         return [pair for keeper in self._keepers.values() for pair in keeper.kept()]
 
 
-class Keeper:
-    """Copies one optimizer's weights before its first update at or after the latch's closing."""
+class Keeper(abc.ABC):
+    """Keeps one optimizer's weights before its first update at or after the latch's closing."""
 
-    def __init__(self, memory: Memory, latch: tf.Variable, weights: list[tf.Variable]) -> None:
-        self._latch, self._in_xla = latch, internals.in_xla()
-        self._size = sum(weight.shape.num_elements() for weight in weights)
-        fits = self._size <= (MOST_KEPT_UNDER_XLA if self._in_xla else _MOST_KEPT)
-        self._weights = weights if fits else []
-        self._bundles = Bundles(self._weights, padded=True)
-        # Inf once the copy is made.
+    def __init__(
+        self, memory: Memory, latch: tf.Variable, weights: list[tf.Variable], most: int
+    ) -> None:
+        self._latch, self._size = latch, sum(weight.shape.num_elements() for weight in weights)
+        self._weights = weights if self._size <= most else []
+        # Inf once they are kept.
         self._done = memory.variable([], tf.float64)
-        self._copies = [
-            memory.variable(spec.shape.as_list(), spec.dtype)
-            if self._in_xla
-            else memory.holder(spec.dtype)
-            for spec in self._bundles.specs()
-        ]
 
     def is_due(self, failed: tf.Tensor) -> tf.Tensor:
         return self._latch.read_value() + tf.cast(failed, tf.float64) > self._done.read_value()
 
+    @abc.abstractmethod
     def copy_if(self, due: tf.Tensor, within: tf.Tensor) -> tuple[Effects, tf.Tensor | None]:
         """What the update must wait for, and under XLA a gate, as in `buffer.Recording`.
 
         `within` holds whenever `due` does. The host waits for it anyway, and for `due` only then.
         """
-        if not self._in_xla:
-            return [branch(within, lambda: branch(due, self._copy, _idle), _idle)], None
+
+    def kept(self) -> Snapshot:
+        if not (self._weights and self._done.numpy()):
+            return []
+        return list(zip(self._weights, self._values(), strict=True))
+
+    def clear(self) -> None:
+        self._done.assign(0)
+
+    @abc.abstractmethod
+    def _values(self) -> list[tf.Tensor]: ...
+
+    def _close(self, due: Condition = True) -> None:
+        self._done.assign(choose(due, _INF, self._done), read_value=False)
+        self._latch.assign_add(tf.cast(due, tf.float64), read_value=False)
+
+
+class _Shared(Keeper):
+    """Holds on to the weights' memory, so that TensorFlow has to write the update elsewhere."""
+
+    def __init__(self, memory: Memory, latch: tf.Variable, weights: list[tf.Variable]) -> None:
+        super().__init__(memory, latch, weights, _MOST_KEPT)
+        self._holder = Holder(memory)
+
+    def copy_if(self, due: tf.Tensor, within: tf.Tensor) -> tuple[Effects, None]:
+        def keep() -> tf.Tensor:
+            self._holder.assign(list(map(_read, self._weights)))
+            self._close()
+            return tf.constant(True)
+
+        if not internals.has_gpu():  # then nothing waits, and one branch is quicker to trace
+            return [branch(due, keep, idle)], None
+        return [branch(within, lambda: branch(due, keep, idle), idle)], None
+
+    def clear(self) -> None:
+        super().clear()
+        self._holder.assign([])
+
+    def _values(self) -> list[tf.Tensor]:
+        return self._holder.read([weight.dtype for weight in self._weights])
+
+
+class _InPlace(Keeper):
+    """Under XLA: copies the weights into room that is there all the time."""
+
+    def __init__(self, memory: Memory, latch: tf.Variable, weights: list[tf.Variable]) -> None:
+        super().__init__(memory, latch, weights, MOST_KEPT_UNDER_XLA)
+        self._bundles = Bundles(self._weights, padded=True)
+        self._copies = [memory.variable(s.shape.as_list(), s.dtype) for s in self._bundles.specs()]
+
+    def copy_if(self, due: tf.Tensor, within: tf.Tensor) -> tuple[Effects, tf.Tensor | None]:
         if not self._weights or self._size <= _FEW:
             self._copy(due)
             return [], None
@@ -110,49 +154,45 @@ class Keeper:
         (left,) = tf.while_loop(lambda left: left > 0, turn, [tf.cast(due, tf.int32)])
         return [], tf.cast(left + 1, tf.float32)
 
-    def _copy(self, due: Condition = True) -> tf.Tensor:
-        matrices = self._bundles.stack([weight.read_value() for weight in self._weights])
-        for copy, value in (*zip(self._copies, matrices, strict=True), (self._done, _INF)):
+    def _copy(self, due: Condition = True) -> None:
+        matrices = self._bundles.stack(list(map(_read, self._weights)))
+        for copy, value in zip(self._copies, matrices, strict=True):
             copy.assign(choose(due, value, copy), read_value=False)
-        self._latch.assign_add(tf.cast(due, tf.float64), read_value=False)
-        return tf.constant(True)
+        self._close(due)
 
-    def kept(self) -> list[tuple[tf.Variable, tf.Tensor]]:
-        if not self._done.numpy():
-            return []
+    def _values(self) -> list[tf.Tensor]:
         rows = self._bundles.unstack([copy.read_value() for copy in self._copies])
         return [
-            (weight, tf.reshape(row[: weight.shape.num_elements()], weight.shape))
+            tf.reshape(row[: weight.shape.num_elements()], weight.shape)
             for weight, row in zip(self._weights, rows, strict=True)
         ]
 
-    def clear(self) -> None:
-        self._done.assign(0)
-        for copy in () if self._in_xla else self._copies:
-            copy.assign(tf.zeros([0], copy.dtype))
+
+class Holder:
+    """One variable for tensors of any shapes. It shares their memory, and so copies nothing."""
+
+    def __init__(self, memory: Memory) -> None:
+        self._variable = memory.holder()
+
+    def assign(self, tensors: Sequence[tf.Tensor]) -> None:
+        ops = tf.raw_ops
+        value = ops.OptionalFromValue(components=tensors) if tensors else ops.OptionalNone()
+        ops.AssignVariableOp(resource=self._variable.handle, value=value)
+
+    def read(self, dtypes: Sequence[tf.DType]) -> list[tf.Tensor]:
+        with tf.device(self._variable.device):
+            values: list[tf.Tensor] = tf.raw_ops.OptionalGetValue(
+                optional=_read(self._variable),
+                output_types=dtypes,
+                output_shapes=[tf.TensorShape(None)] * len(dtypes),
+            )
+        return values
 
 
-def _idle() -> tf.Tensor:
+def idle() -> tf.Tensor:
     return tf.constant(False)
 
 
-class LatestValues:
-    """Tensors that a compiled step leaves for the host, until the latch closes."""
-
-    def __init__(self, dtypes: Sequence[tf.DType]) -> None:
-        self.dtypes = list(dtypes)
-        memory = Memory("CPU:0")
-        self._holders = [memory.holder(dtype) for dtype in dtypes]
-
-    def replace(self, tensors: Sequence[tf.Tensor], latch: Latch) -> None:
-        """This copies nothing: a variable shares the memory of what it is assigned."""
-
-        def assign() -> tf.Tensor:
-            for holder, tensor in zip(self._holders, tensors, strict=True):
-                holder.assign(tensor, read_value=False)
-            return tf.constant(True)
-
-        branch(latch.is_closed(), _idle, assign)
-
-    def read(self) -> list[tf.Tensor]:
-        return [holder.read_value() for holder in self._holders]
+def _read(variable: tf.Variable) -> tf.Tensor:
+    """One op, where `read_value` makes two."""
+    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)

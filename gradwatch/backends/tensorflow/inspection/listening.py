@@ -15,7 +15,6 @@ from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Model, Nested, Optimizer
 from gradwatch.backends.tensorflow.internals import unconverted
 
-_LOSS_CALL = keras.Loss.__call__
 _PATCHING = threading.Lock()
 
 
@@ -61,29 +60,26 @@ class Heard:
         return Heard([*layers.values()], losses, self.scales_loss, self.inputs)
 
 
-def layers_by_path(model: Model, prefix: str = "") -> Iterator[tuple[str, keras.Layer]]:
-    for layer in internals.sublayers(model) if isinstance(model, keras.Layer) else ():
-        yield prefix + layer.name, layer
-        yield from layers_by_path(layer, f"{prefix}{layer.name}/")
+def named_layers(model: Model) -> list[tuple[str, keras.Layer]]:
+    """Each layer once, with the first path that leads to it."""
+    found: dict[int, tuple[str, keras.Layer]] = {}
+
+    def visit(parent: Model, prefix: str) -> None:
+        for layer in internals.sublayers(parent):
+            if id(layer) not in found:
+                found[id(layer)] = prefix + layer.name, layer
+                visit(layer, f"{prefix}{layer.name}/")
+
+    if isinstance(model, keras.Layer):
+        visit(model, "")
+    return list(found.values())
 
 
 @contextlib.contextmanager
 def listening(model: Model, optimizers: Sequence[Optimizer]) -> Iterator[Heard]:
-    heard, thread = Heard(), threading.get_ident()
-
-    def on_loss(
-        self: keras.Loss, y_true: Nested, y_pred: Nested, sample_weight: Nested = None
-    ) -> Nested:
-        value = _LOSS_CALL(self, y_true, y_pred, sample_weight)
-        if threading.get_ident() == thread:
-            is_weighted = sample_weight is not None or internals.has_mask(y_pred)
-            heard.losses.append(LossCall(self, y_true, y_pred, value, is_weighted))
-        return value
-
+    heard = Heard()
     with Patches() as patches, contextlib.ExitStack() as stack:
-        for path, layer in {
-            id(pair[1]): pair for pair in reversed([*layers_by_path(model)])
-        }.values():
+        for path, layer in named_layers(model):
             patches.set(layer, "call", _on_call(heard, path, layer))
         for optimizer in optimizers:
             if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
@@ -91,8 +87,8 @@ def listening(model: Model, optimizers: Sequence[Optimizer]) -> Iterator[Heard]:
         # The step may make its losses as it goes, so only their class can be listened to.
         if _PATCHING.acquire(blocking=False):
             stack.callback(_PATCHING.release)
-            stack.callback(setattr, keras.Loss, "__call__", _LOSS_CALL)
-            keras.Loss.__call__ = unconverted(on_loss)
+            stack.callback(setattr, keras.Loss, "__call__", keras.Loss.__call__)
+            keras.Loss.__call__ = _on_loss(heard, keras.Loss.__call__)
         yield heard
 
 
@@ -116,6 +112,21 @@ def _on_call(heard: Heard, path: str, layer: keras.Layer) -> Callable[..., Neste
         return outputs
 
     return call
+
+
+def _on_loss(heard: Heard, original: Callable[..., Nested]) -> Callable[..., Nested]:
+    thread = threading.get_ident()
+
+    def call(
+        self: keras.Loss, y_true: Nested, y_pred: Nested, sample_weight: Nested = None
+    ) -> Nested:
+        value = original(self, y_true, y_pred, sample_weight)
+        if threading.get_ident() == thread:
+            is_weighted = sample_weight is not None or internals.has_mask(y_pred)
+            heard.losses.append(LossCall(self, y_true, y_pred, value, is_weighted))
+        return value
+
+    return unconverted(call)
 
 
 def _on_scale(heard: Heard, original: Callable[[tf.Tensor], tf.Tensor]) -> Callable[..., tf.Tensor]:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from gradwatch.backends.tensorflow import internals
@@ -14,6 +13,7 @@ from gradwatch.backends.tensorflow.inspection.activations import (
     producer,
     summarise_layer,
 )
+from gradwatch.backends.tensorflow.inspection.batches import Snapshot, as_array
 from gradwatch.backends.tensorflow.inspection.evaluation import (
     Evaluation,
     UnsupportedError,
@@ -26,7 +26,7 @@ from gradwatch.events.block import Records
 from gradwatch.events.inspections import Head, LayerOutput, Origin, Probe, Values
 from gradwatch.recording.measuring.summaries import constant_guess, number, summarise
 
-SECONDS = 30.0
+_SECONDS = 30.0
 # Of a larger tensor, only the first rows go to the host.
 _MOST_ELEMENTS = 1 << 20
 _OP_LOSSES = {
@@ -77,7 +77,7 @@ class Prober:
         self,
         probe: Probe,
         batch: Sequence[tf.Tensor],
-        before: Sequence[tuple[tf.Variable, tf.Tensor]],
+        before: Snapshot,
     ) -> Probe:
         """`probe`, with the layers and the heads. `before` stands in for variables."""
         weights = {id(variable.handle): value for variable, value in before}
@@ -120,7 +120,7 @@ class Prober:
         self,
         tensors: Sequence[tf.Tensor],
         batch: Sequence[tf.Tensor],
-        before: Sequence[tuple[tf.Variable, tf.Tensor]],
+        before: Snapshot,
         see: Callable[[tf.Tensor, tf.Tensor], None],
     ) -> None:
         def observe(
@@ -133,7 +133,7 @@ class Prober:
         for tensor, value in zip(self._heard.inputs, batch, strict=True):
             see(tensor, value)
         feeds = {t.name: Value(value) for t, value in zip(self._heard.inputs, batch, strict=True)}
-        evaluation = Evaluation(self._graph, observe, before, seconds=SECONDS, xla=self._xla)
+        evaluation = Evaluation(self._graph, observe, before, seconds=_SECONDS, xla=self._xla)
         # The layers before an op that must not run twice are all that can be had.
         with contextlib.suppress(UnsupportedError):
             evaluation.visit(feeds, tensors)
@@ -208,4 +208,4 @@ def _first_rows(tensor: tf.Tensor) -> Records:
     size = tensor.shape.num_elements()
     if size > _MOST_ELEMENTS:
         tensor = tensor[: max(1, tensor.shape[0] * _MOST_ELEMENTS // size)]
-    return np.asarray(tf.cast(tensor, tf.float32) if tensor.dtype == tf.bfloat16 else tensor)
+    return as_array(tensor)

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from gradwatch.backends.tensorflow.aliases import Gradient
 from gradwatch.backends.tensorflow.inspection import faults
+from gradwatch.backends.tensorflow.inspection.batches import Snapshot
 from gradwatch.backends.tensorflow.inspection.blame import Birth, Births, culprit
 from gradwatch.backends.tensorflow.inspection.evaluation import Evaluation, ancestors
 from gradwatch.backends.tensorflow.inspection.tracing import Step, Trace, located
@@ -25,7 +26,7 @@ class Failed:
     # Its tensors, and which of them are targets if the batch's structure tells.
     batch: Sequence[tf.Tensor]
     targets: Sequence[bool] | None
-    variables: Sequence[tuple[tf.Variable, tf.Tensor]]
+    variables: Snapshot
     # By the id of a variable's handle.
     names: Mapping[int, str]
     xla: bool

@@ -2,20 +2,25 @@
 
 import linecache
 import os
+import random
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import FrameType
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from gradwatch.backends.tensorflow import hook, internals
-from gradwatch.backends.tensorflow.aliases import Gradient, Nested, Optimizer, Variable
+from gradwatch.backends.tensorflow import internals
+from gradwatch.backends.tensorflow.aliases import Gradient, Model, Nested, Optimizer, Variable
 from gradwatch.backends.tensorflow.gradients.measured import Gradients
+from gradwatch.backends.tensorflow.inspection.batches import Program
+from gradwatch.backends.tensorflow.inspection.listening import named_layers
+from gradwatch.backends.tensorflow.intercepting import diverted
 from gradwatch.backends.tensorflow.layout import Layout
 from gradwatch.chain.running import run_stage
 from gradwatch.chain.wrappers import Accumulate, OwnClip
@@ -73,25 +78,26 @@ class Trace:
         return self.sites.get(op) or Site()
 
 
-def trace(
-    step: Callable[..., Nested], specs: Nested, paths: Mapping[int, str], autograph: bool
-) -> Trace:
-    """`step(*args, **kwargs)`, where `specs` is `(args, kwargs)`. `paths` names layers by id."""
+def trace(program: Program, specs: Nested, model: Model) -> Trace:
+    """`specs` is that of the step's `(args, kwargs)`."""
+    paths = {id(layer): path for path, layer in named_layers(model)}
     was_eager = tf.config.functions_run_eagerly()
+    # A trace runs the step's Python code, which may draw numbers.
+    python, numpy = random.getstate(), np.random.get_state()
     try:
         # Functions that are traced already would hide their ops.
         tf.config.run_functions_eagerly(True)
-        return _trace(step, specs, paths, autograph)
+        return _trace(program, specs, paths)
     except Exception:  # some of them need AutoGraph, which they then lack
         tf.config.run_functions_eagerly(False)
-        return _trace(step, specs, paths, autograph)
+        return _trace(program, specs, paths)
     finally:
         tf.config.run_functions_eagerly(was_eager)
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
-def _trace(
-    step: Callable[..., Nested], specs: Nested, paths: Mapping[int, str], autograph: bool
-) -> Trace:
+def _trace(program: Program, specs: Nested, paths: Mapping[int, str]) -> Trace:
     found = Trace()
     in_chain: list[bool] = []
 
@@ -111,10 +117,11 @@ def _trace(
         found.steps.append(Step(adapter.inner, grads.variables, grads.by_name, stages, scale))
 
     def replayed_step(args: Nested, kwargs: Nested) -> None:
-        step(*args, **kwargs)
+        program.step(*args, **kwargs)
 
-    with internals.on_each_op(note), hook.diverted(instead_of_step):
-        function = tf.function(replayed_step, autograph=autograph).get_concrete_function(*specs)
+    with internals.on_each_op(note), diverted(instead_of_step):
+        compiled = tf.function(replayed_step, autograph=program.autograph)
+        function = compiled.get_concrete_function(*specs)
     found.graph = function.graph
     found.inputs = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
     return found

@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Nested
-from gradwatch.backends.tensorflow.inspection.inspector import Inspector, Program, tensors_in
+from gradwatch.backends.tensorflow.inspection.batches import Program, tensors_in
+from gradwatch.backends.tensorflow.inspection.inspector import Inspector
 from gradwatch.backends.tensorflow.internals import unconverted
 
 INNER = "_gradwatch_wraps"
@@ -32,7 +33,7 @@ class Wrapped:
     def run(self, inspector: Inspector, args: Nested, kwargs: Nested) -> Nested:
         bound, step = self._signature.bind(*args, **kwargs), self.inner
         arguments = bound.args, bound.kwargs
-        inspector.keep(self._program, arguments)
+        inspector.backlog.add(self._program, arguments)
         is_compiled = step is not self._python and not tf.config.functions_run_eagerly()
         shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(arguments))
         if is_compiled and shapes in self._shapes:
@@ -53,7 +54,7 @@ class Wrapped:
 def under_fit(
     inspector: Inspector, program: Program, step: Callable[[Nested], Nested]
 ) -> Callable[[Nested], Nested]:
-    """`step`, for Keras to compile without XLA. Only outside XLA can any batch be kept."""
+    """`step`, for Keras to run outside XLA, where any batch can be kept. It compiles itself."""
 
     @unconverted
     def heard_step(data: Nested) -> Nested:
@@ -72,7 +73,7 @@ def under_fit(
         if in_graph or (is_compiled and not inner.experimental_get_tracing_count()):
             inner.get_concrete_function(data)  # which makes the latch and any variables
             inspector.keep_initial_weights()
-        inspector.keep(program, ((data,), {}))
+        inspector.backlog.add(program, ((data,), {}))
         return inner(data) if is_compiled else heard_step(data)
 
     return inspected_step

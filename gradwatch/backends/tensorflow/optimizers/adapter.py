@@ -2,14 +2,13 @@
 
 import abc
 import contextlib
-import math
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import tensorflow as tf
 
+from gradwatch.backends.keras_optimizers import describe, innermost, own_clip, settings_of
 from gradwatch.backends.tensorflow.aliases import (
     Applied,
     Effects,
@@ -19,7 +18,7 @@ from gradwatch.backends.tensorflow.aliases import (
     Variable,
 )
 from gradwatch.chain.plan import Setting
-from gradwatch.chain.wrappers import OWN_CLIPS, Accumulate, OwnClip
+from gradwatch.chain.wrappers import Accumulate, OwnClip
 from gradwatch.events.manifest import OptimizerInfo
 
 Pairs = Sequence[Pair]
@@ -66,6 +65,11 @@ class Adapter(abc.ABC):
         self.inner = innermost(optimizer)
         self.original: Callable[..., Applied] = getattr(optimizer, self.method)
 
+    @property
+    def workers(self) -> list[Optimizer]:
+        """The optimizers that move weights: several inside a `MultiOptimizer`."""
+        return list(getattr(self.inner, "optimizers", [self.inner]))
+
     @abc.abstractmethod
     def parse(self, *args: Any, **kwargs: Any) -> Call: ...
 
@@ -107,7 +111,7 @@ class Adapter(abc.ABC):
 
     def own_clips(self) -> list[tuple[OwnClip, Optimizer]]:
         """Each clip that the optimizer does by itself, with the optimizer that does it."""
-        return own_clip_of(self.inner)
+        return [(clip, worker) for worker in self.workers if (clip := own_clip(worker))]
 
     def clipped(self, clipper: Optimizer, pairs: Pairs) -> list[Gradient | None]:
         """What one of `own_clips` makes of the gradients."""
@@ -125,32 +129,7 @@ class Adapter(abc.ABC):
         return result
 
     def settings(self) -> Mapping[str, Setting]:
-        try:
-            # Keras warns of saving a rate that is a lambda, and nothing is being saved.
-            with warnings.catch_warnings(action="ignore"):
-                return dict(self.inner.get_config())
-        except (NotImplementedError, TypeError, ValueError, RuntimeError):
-            return {}  # a schedule of the user's own need not be serialisable
+        return settings_of(self.inner)
 
     def info(self) -> OptimizerInfo:
-        plain = {
-            key: value
-            for key, value in self.settings().items()
-            if key != "name" and _is_plain(value)
-        }
-        return OptimizerInfo(type(self.inner).__name__, plain)
-
-
-def innermost(optimizer: Optimizer) -> Optimizer:
-    return getattr(optimizer, "inner_optimizer", optimizer)
-
-
-def own_clip_of(optimizer: Optimizer) -> list[tuple[OwnClip, Optimizer]]:
-    options = [(option, getattr(optimizer, option, None)) for option in OWN_CLIPS]
-    return [(OwnClip(name, float(at)), optimizer) for name, at in options if at and at > 0][:1]
-
-
-def _is_plain(value: object) -> bool:
-    if type(value) is float:
-        return math.isfinite(value)
-    return value is None or type(value) in (bool, int, str)
+        return describe(self.inner, self.settings())

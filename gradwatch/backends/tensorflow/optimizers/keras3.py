@@ -8,19 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import keras
 import tensorflow as tf
 
+from gradwatch.backends.keras_optimizers import is_overwritten, own_accumulation
 from gradwatch.backends.patches import Patches
 from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Applied, Gradient, Optimizer, Variable
 from gradwatch.backends.tensorflow.names import backing
-from gradwatch.backends.tensorflow.optimizers.adapter import (
-    Adapter,
-    Adjustments,
-    Call,
-    Pairs,
-    own_clip_of,
-)
+from gradwatch.backends.tensorflow.optimizers.adapter import Adapter, Adjustments, Call, Pairs
 from gradwatch.chain.plan import Setting
-from gradwatch.chain.wrappers import Accumulate, OwnClip
+from gradwatch.chain.wrappers import Accumulate
 
 
 class KerasAdapter(Adapter):
@@ -46,11 +41,6 @@ class KerasAdapter(Adapter):
                     "out, and use AccumGradOptimizer(optimizer, steps, reduce='mean')."
                 )
 
-    @property
-    def workers(self) -> list[Optimizer]:
-        """The optimizers that move weights: several inside a `MultiOptimizer`."""
-        return list(getattr(self.inner, "optimizers", [self.inner]))
-
     def parse(
         self,
         grads: Iterable[Gradient | None],
@@ -67,8 +57,8 @@ class KerasAdapter(Adapter):
             )
         pairs = list(zip(grads, variables, strict=False))
         return Call(
-            [pair for pair in pairs if not _is_overwritten(pair[1])],
-            [pair for pair in pairs if _is_overwritten(pair[1])],
+            [pair for pair in pairs if not is_overwritten(pair[1])],
+            [pair for pair in pairs if is_overwritten(pair[1])],
         )
 
     def apply(self, call: Call, pairs: Pairs, adjustments: Adjustments) -> None:
@@ -94,7 +84,7 @@ class KerasAdapter(Adapter):
         return max(self.workers, key=_weight_count).learning_rate
 
     def variables(self) -> list[Variable]:
-        return [v for v in internals.built_variables(self.inner) if not _is_overwritten(v)]
+        return [v for v in internals.built_variables(self.inner) if not is_overwritten(v)]
 
     def loss_scale(self) -> tf.Tensor | float | None:
         scaled = self.skips_overflow or self.optimizer.loss_scale_factor is not None
@@ -109,11 +99,7 @@ class KerasAdapter(Adapter):
         return tf.equal(before, after)
 
     def own_accumulation(self) -> Accumulate | None:
-        steps = self.inner.gradient_accumulation_steps
-        return Accumulate(steps, "mean", "gradient_accumulation_steps") if steps else None
-
-    def own_clips(self) -> list[tuple[OwnClip, Optimizer]]:
-        return [clip for worker in self.workers for clip in own_clip_of(worker)]
+        return own_accumulation(self.inner)
 
     def clipped(self, clipper: Optimizer, pairs: Pairs) -> list[Gradient | None]:
         own = {id(backing(variable)) for variable in internals.built_variables(clipper)}
@@ -139,12 +125,7 @@ class KerasAdapter(Adapter):
     def settings(self) -> Mapping[str, Setting]:
         if self.workers != [self.inner]:
             return {"parts": ", ".join(type(worker).__name__ for worker in self.workers)}
-        # The config fails as a whole if a schedule of the user's own has none.
-        return super().settings() or vars(self.inner)
-
-
-def _is_overwritten(variable: Variable) -> bool:
-    return bool(getattr(variable, "overwrite_with_gradient", False))
+        return super().settings()
 
 
 def _weight_count(worker: Optimizer) -> int:

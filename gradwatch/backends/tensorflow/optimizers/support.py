@@ -1,13 +1,12 @@
 """Which optimizers and strategies gradwatch can follow. The rest are refused, with the reason."""
 
-from collections.abc import Mapping
-
 import keras
 import tensorflow as tf
 
+from gradwatch.backends.keras_optimizers import innermost
 from gradwatch.backends.tensorflow import internals
-from gradwatch.backends.tensorflow.aliases import Model, Optimizer
-from gradwatch.backends.tensorflow.optimizers.adapter import Adapter, innermost
+from gradwatch.backends.tensorflow.aliases import Optimizer
+from gradwatch.backends.tensorflow.optimizers.adapter import Adapter
 from gradwatch.backends.tensorflow.optimizers.keras3 import KerasAdapter
 from gradwatch.backends.tensorflow.optimizers.legacy import TfKerasAdapter, V1Adapter
 
@@ -54,22 +53,6 @@ def check_device(device: str) -> None:
             "are kept. To train on the CPU, call tf.config.set_visible_devices([], 'GPU') before "
             "building the model."
         )
-
-
-def optimizers_in(model: Model) -> dict[str, Optimizer]:
-    """The optimizers among a model's attributes, by name. A loss scaler hides its inner one."""
-    found: dict[str, Optimizer] = {}
-    for name, value in vars(model).items():
-        if isinstance(value, Mapping | list | tuple):
-            if not name.startswith("_"):
-                items = value.items() if isinstance(value, Mapping) else enumerate(value)
-                found |= {f"{name}_{key}": item for key, item in items if adapter_class(item)}
-        elif adapter_class(value):
-            found[name] = value
-    names: dict[int, str] = {}
-    for name, optimizer in sorted(found.items(), key=lambda item: innermost(item[1]) is item[1]):
-        names.setdefault(id(innermost(optimizer)), name)
-    return {name: optimizer for name, optimizer in found.items() if name in names.values()}
 
 
 def worker_count(adapter: Adapter) -> int:

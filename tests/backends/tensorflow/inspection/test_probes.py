@@ -7,6 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 import gradwatch as gw
+from gradwatch.backends.tensorflow.inspection import activations
 from gradwatch.backends.tensorflow.inspection.probing import Prober
 from tests.backends import models as m
 from tests.backends.tensorflow.inspection.answers import Gain, positive, stack
@@ -17,7 +18,9 @@ def first_finding(folder):
 
 
 @pytest.mark.parametrize("mode", ["function", "xla", "eager", "loop"])
-def test_the_first_probe_is_of_the_first_batch_and_the_initial_weights(tmp_path, mode):
+def test_the_first_probe_is_of_the_first_batch_and_the_initial_weights(tmp_path, monkeypatch, mode):
+    if mode in ("xla", "eager"):  # as a large output is
+        monkeypatch.setattr(activations, "_MOST_ON_HOST", 0)
     optimizer = keras.optimizers.SGD(0.1)
     model = m.compiled(optimizer, jit_compile=mode == "xla", run_eagerly=mode == "eager")
     model.get_layer("a").bias.assign([9, -9, 0, 0, 0, 0, 0, 0])
@@ -106,6 +109,25 @@ def test_a_stall_of_unknown_cause_comes_after_a_warning_that_names_something(tmp
     m.fit(model, gw.GradWatch(tmp_path), xy=(x, y))
     kinds = [f.kind for f in gw.diagnose(gw.open_run(tmp_path)) if f.at_least("warning")]
     assert (kinds[0], kinds[-1]) == ("spike", "not_learning")
+
+
+def test_data_of_another_structure_in_between_leaves_no_stale_batch(tmp_path):
+    model, (x, y) = m.single(keras.optimizers.SGD(0.0)), m.data(8)
+    for name, xy in {"a": (x, y), "b": (2 * x, y, np.ones(8)), "c": (3 * x, y)}.items():
+        m.fit(model, gw.GradWatch(tmp_path / name), xy=xy)
+        probed = gw.open_run(tmp_path / name).activations("c")["max_abs"].item()
+        assert probed == pytest.approx(np.abs(model(xy[0])).max(), rel=1e-4)
+
+
+def test_a_user_who_has_replaced_the_call_of_losses_keeps_theirs(tmp_path, monkeypatch):
+    def doubled(self, *arguments, original=keras.Loss.__call__):
+        return 2 * original(self, *arguments)
+
+    monkeypatch.setattr(keras.Loss, "__call__", doubled)
+    plain, watched = m.single(run_eagerly=True), m.single(run_eagerly=True)
+    expected = m.fit(plain, rows=8).history
+    assert m.fit(watched, gw.GradWatch(tmp_path), rows=8).history == expected
+    assert keras.Loss.__call__ is doubled
 
 
 def test_probes_can_be_turned_off(tmp_path):

@@ -206,6 +206,20 @@ def test_a_wrapped_loop_keeps_the_arguments_of_its_step(tmp_path, monkeypatch, r
     assert np.flatnonzero(watcher.failed_batch[0][:, 0] < 0).tolist() == [ROW]
 
 
+def test_a_loop_that_fills_one_array_again_and_has_bfloat16_targets(tmp_path):
+    model, optimizer, buffer = rooted(), keras.optimizers.SGD(), np.empty((8, 6), "float32")
+    plain = m.make_step(model, optimizer)
+    with gw.watch(tmp_path, optimizer, model=model, save_batch=True) as watcher:
+        step = watcher.wrap(lambda x, y: plain(x, tf.cast(y, tf.float32)))
+        for x, _ in m.dataset(spoilt(-1)):
+            buffer[:] = x
+            watcher.step(loss=step(buffer, tf.ones([8, 1], tf.bfloat16)))
+    assert_born(tmp_path, "forward", "root", "the root")
+    with np.load(tmp_path / "failed-batch-3.npz") as saved:
+        assert np.flatnonzero(saved["arr_0"][:, 0] < 0).tolist() == [ROW]
+        assert saved["arr_1"].tolist() == [[1.0]] * 8
+
+
 @pytest.mark.parametrize("joint", [False, True])
 @pytest.mark.parametrize("first", ["critic", "maker"])
 def test_of_two_watchers_only_the_one_whose_model_failed_has_an_error(tmp_path, first, joint):
