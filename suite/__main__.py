@@ -23,20 +23,18 @@ def main(
     if unknown := set(part or ()) - set(PARTS):
         raise typer.BadParameter(f"There is no part named {unknown.pop()!r}.")
     for name in part or PARTS:
-        results = []
+        results, folder = [], cache.expanduser() / name
         for case in PARTS[name].FAULTY + PARTS[name].HEALTHY:
-            results.append(result := evaluate(case, cache.expanduser() / name))
+            results.append(result := evaluate(case, folder))
             if verbose or not (result.confirmed and result.right):
                 print(_line(result), flush=True)
         found, faulty = score(results, faulty=True)
         quiet, healthy = score(results, faulty=False)
         print(f"{name}: the cause first on {found} of {faulty} faulty runs")
         print(f"{name}: no warning on {quiet} of {healthy} healthy runs")
-        sound = [r.case.name for r in results if r.confirmed and not r.case.kinds]
-        for line in skipping.report(cache.expanduser() / name / case for case in sound):
+        is_faulty = {folder / r.case.name: bool(r.case.kinds) for r in results if r.confirmed}
+        for line in skipping.report(run for run in is_faulty if not is_faulty[run]):
             print(f"{name}: {line}")
-        cases = [result.case for result in results if result.confirmed]
-        is_faulty = {cache.expanduser() / name / case.name: bool(case.kinds) for case in cases}
         for line in live.report(is_faulty, every_step):
             print(f"{name}: {line}", flush=True)
 

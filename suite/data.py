@@ -37,6 +37,10 @@ class Task:
         return replace(self, inputs=inputs, targets=targets)
 
 
+def standardised(table: Array) -> Array:
+    return np.asarray((table - table.mean(axis=0)) / table.std(axis=0), "float32")
+
+
 @cache
 def digits(count: int = 1792) -> Task:
     """8 x 8 images in [0, 1]. A recurrent model reads one row by row."""
@@ -66,5 +70,4 @@ def diabetes(unit: float = 1.0) -> Task:
 def tumours() -> Task:
     """Two classes that a linear model nearly separates."""
     inputs, targets = datasets.load_breast_cancer(return_X_y=True)
-    inputs = (inputs - inputs.mean(axis=0)) / inputs.std(axis=0)
-    return Task(inputs.astype("float32"), targets, 2)
+    return Task(standardised(inputs), targets, 2)

@@ -1,4 +1,4 @@
-"""The cases that played no part in setting the thresholds, model-labelled by cause."""
+"""The cases that the thresholds must not be set on, model-labelled by cause."""
 
 from functools import partial
 from math import inf, nan

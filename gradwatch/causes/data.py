@@ -17,7 +17,8 @@ def off_scale(probe: Probe, dialect: Dialect) -> Mistake | None:
         *(_of_inputs(values, probe, dialect) for values in probe.inputs),
         *map(_of_targets, probe.heads),
     ]
-    if len(wrong := [mistake for mistake in found if mistake]) < 2:
+    wrong = [mistake for mistake in found if mistake]
+    if len(wrong) < 2:
         return next(iter(wrong), None)
     first, last = wrong[0], wrong[-1]
     return Mistake(

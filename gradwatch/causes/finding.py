@@ -1,4 +1,4 @@
-"""`Finding`. It is here so that training can be handed one without loading the checks."""
+"""`Finding`. It is here, and not in `checks`, since training must not import what reads runs."""
 
 from dataclasses import dataclass, field
 from typing import Literal, get_args

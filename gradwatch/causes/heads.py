@@ -25,17 +25,17 @@ _OVERLAPS = ("dice", "tversky", "kl_divergence")
 # Noisy labels, and images after resizing, go a little beyond their range.
 _SLACK = 0.25
 # What is wrong, what to do, and whether that is proven.
-_Verdicts = Iterator[tuple[str, str, bool]]
+_Faults = Iterator[tuple[str, str, bool]]
 
 
 def mismatch(head: Head, probe: Probe, dialect: Dialect) -> Mistake | None:
     if head.outputs.low is None or head.targets.low is None:
         return None
     fit = _Fit(head, _feeding(head, probe), dialect)
-    verdicts = [*fit.one_unit(), *fit.shapes(), *fit.labels(), *fit.probabilities(), *fit.reach()]
-    if not verdicts:
+    faults = [*fit.one_unit(), *fit.shapes(), *fit.labels(), *fit.probabilities(), *fit.reach()]
+    if not faults:
         return None
-    message, advice, is_proven = min(verdicts, key=lambda verdict: not verdict[2])
+    message, advice, is_proven = min(faults, key=lambda fault: not fault[2])
     return Mistake("loss_mismatch", [head.layer] if head.layer else [], message, advice, is_proven)
 
 
@@ -65,7 +65,7 @@ class _Fit:
         # Whether the loss takes the classes to exclude each other.
         self.picks_one = self.is_entropy and not self.is_binary
 
-    def one_unit(self) -> _Verdicts:
+    def one_unit(self) -> _Faults:
         if self.units > 1:
             return
         advice = (
@@ -77,7 +77,7 @@ class _Fit:
         elif self.picks_one and len(self.outputs.shape) > 1:
             yield f"With the one unit of {self.name}, {self.loss} is always 0.", advice, True
 
-    def shapes(self) -> _Verdicts:
+    def shapes(self) -> _Faults:
         mine, theirs = self.outputs.shape, self.targets.shape
         compares = self.head.loss != "custom" and not self.is_sparse and self.targets.distinct > 1
         if compares and math.prod(mine) != math.prod(theirs):
@@ -91,7 +91,7 @@ class _Fit:
                 True,
             )
 
-    def labels(self) -> _Verdicts:
+    def labels(self) -> _Faults:
         span = f"the targets go from {figure(self.low)} to {figure(self.high)}"
         needs_shares = self.is_entropy or self.head.loss in _OVERLAPS
         if self.is_sparse:
@@ -138,7 +138,7 @@ class _Fit:
             )
         return f"Scale the targets to that range, or use {mse} with no activation."
 
-    def probabilities(self) -> _Verdicts:
+    def probabilities(self) -> _Faults:
         """A cross-entropy takes either logits or probabilities, and must be told which."""
         if not self.is_entropy:
             return
@@ -146,10 +146,11 @@ class _Fit:
         before = self.feeding.activation if self.feeding else None
         dialect = self.dialect
         if self.head.from_logits and activation in _RANGES and activation != "log_softmax":
-            other = dialect.take_probabilities * (activation == wanted)
+            has_other_cure = activation == wanted and dialect.take_probabilities
+            other = f", or {dialect.take_probabilities}" if has_other_cure else ""
             yield (
                 f"The loss takes logits, but {self.name} ends in {activation}.",
-                f"Remove that activation{f', or {other}' * bool(other)}.",
+                f"Remove that activation{other}.",
                 activation in _SQUASHING or self.is_binary,
             )
         elif self.head.from_logits is False and self._is_no_probability():
@@ -182,7 +183,7 @@ class _Fit:
         outside = (self.outputs.low or 0) < -1e-3 or (self.outputs.high or 0) > 1 + 1e-2
         return outside or self.activation in ("linear", "relu", "tanh")
 
-    def reach(self) -> _Verdicts:
+    def reach(self) -> _Faults:
         """A distance shrinks to 0 only if the activation can give the targets."""
         is_distance = self.head.loss in _DISTANCES
         if self.activation not in _RANGES or not (is_distance or self.head.loss == "custom"):

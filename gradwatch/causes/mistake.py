@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Mistake:
-    # That of its finding.
+    # The kind of the finding that it becomes.
     kind: str
     # Most to blame first.
     layers: list[str]

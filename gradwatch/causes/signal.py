@@ -49,7 +49,8 @@ def unbounded_recurrence(probe: Probe) -> list[LayerOutput]:
 def _gain(layer: LayerOutput) -> float:
     """A mean that is not 0 adds up over all inputs, once those are positive."""
     fan_in, mean, std = layer.fan_in or 1, layer.weight_mean or 0.0, layer.weight_std or 0.0
-    return max(std * math.sqrt(fan_in), abs(mean) * fan_in / 2 * (abs(mean) > std / 2))
+    of_the_mean = abs(mean) * fan_in / 2 if abs(mean) > std / 2 else 0.0
+    return max(std * math.sqrt(fan_in), of_the_mean)
 
 
 def _dropped(probe: Probe) -> Mistake | None:
@@ -112,8 +113,10 @@ def _fading(mixing: Sequence[LayerOutput], probe: Probe, advice: str) -> Mistake
     sizes = [(layer, (layer.rms or 0) * (layer.variation or 0)) for layer in mixing]
     sizes = [(layer, size) for layer, size in sizes if layer.weight_std and layer.finite]
     given = max((values.std or 0 for values in probe.inputs if not values.is_whole), default=0)
-    start = max((size for _, size in sizes[:1]), default=0) if not given else min(given, 1.0)
-    if not sizes or not 0 < sizes[-1][1] < FADED * start:
+    if not sizes:
+        return None
+    start = min(given, 1.0) if given else sizes[0][1]
+    if not 0 < sizes[-1][1] < FADED * start:
         return None
     fade = f"the signal fades from {figure(start, 2)} to {figure(sizes[-1][1], 2)}"
     frozen = [layer.layer for layer, _ in sizes if not layer.trainable]

@@ -1,4 +1,4 @@
-"""The twins that played no part in writing the checks, model-labelled by cause.
+"""The twins that the thresholds must not be set on, model-labelled by cause.
 
 This file has the bugs in the model and the optimizer, and gathers the others.
 """

@@ -9,14 +9,10 @@ from sklearn import datasets
 
 from suite import models as m
 from suite.case import jolts
-from suite.data import Array, diabetes, digits, tumours
+from suite.data import diabetes, digits, standardised, tumours
 from suite.mistakes.twins import Program, Twins, misses, squared
 
 twins = Twins()
-
-
-def _standardised(table: Array) -> Array:
-    return np.asarray((table - table.mean(axis=0)) / table.std(axis=0), "float32")
 
 
 @twins("data_scale")
@@ -30,7 +26,7 @@ def wine_in_laboratory_units(fixed: bool) -> Program:
         ]
     )
     model.compile("sgd", "sparse_categorical_crossentropy")
-    inputs = _standardised(measured) if fixed else measured.astype("float32")
+    inputs = standardised(measured) if fixed else measured.astype("float32")
     return Program(model, inputs, growers, misses(growers), 180, 16)
 
 
@@ -62,7 +58,7 @@ class Regressor(keras.Model):  # type: ignore[misc]
 @twins("data_scale")
 def prices_in_dollars(fixed: bool) -> Program:
     task = diabetes(2500)
-    prices = _standardised(task.targets) if fixed else task.targets
+    prices = standardised(task.targets) if fixed else task.targets
     model = Regressor()
     model.compile("sgd", "mse")
     return Program(model, task.inputs, prices, squared(prices), 200)

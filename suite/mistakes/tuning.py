@@ -1,5 +1,6 @@
 """The bugs that the thresholds were set on."""
 
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -9,7 +10,7 @@ from sklearn import datasets
 
 from suite import models as m
 from suite.case import jolts, stays_finite
-from suite.data import Array, diabetes, digits, text, tumours
+from suite.data import Array, diabetes, digits, standardised, text, tumours
 from suite.mistakes.twins import Program, Twins, misses, squared
 
 twins = Twins()
@@ -36,19 +37,15 @@ def _regression(targets: Array, activation: str | None, optimizer: Any) -> Progr
     return Program(model, inputs, targets, squared(targets))
 
 
-def _standard(values: Array) -> Array:
-    return np.asarray((values - values.mean(0)) / values.std(0), "float32")
-
-
 @twins("loss_mismatch", layer="head", says="sigmoid")
 def sigmoid_on_amounts(fixed: bool) -> Program:
-    targets = 10 + 3 * _standard(diabetes().targets)
+    targets = 10 + 3 * standardised(diabetes().targets)
     return _regression(targets, None if fixed else "sigmoid", optimizers.Adam(0.01))
 
 
 @twins("loss_mismatch", stays_finite, layer="head", says="relu")
 def relu_on_signed_targets(fixed: bool) -> Program:
-    return _regression(_standard(diabetes().targets), None if fixed else "relu", "adam")
+    return _regression(standardised(diabetes().targets), None if fixed else "relu", "adam")
 
 
 @twins("loss_mismatch", layer="head", says="from_logits")
@@ -88,7 +85,7 @@ def signed_labels(fixed: bool) -> Program:
 
 @twins("loss_mismatch", says="same shape")
 def column_minus_row(fixed: bool) -> Program:
-    inputs, targets = diabetes().inputs, _standard(diabetes().targets)
+    inputs, targets = diabetes().inputs, standardised(diabetes().targets)
 
     def loss(wanted: Any, given: Any) -> Any:
         return keras.ops.square((wanted if fixed else wanted[:, 0]) - given)
@@ -101,7 +98,7 @@ def column_minus_row(fixed: bool) -> Program:
 @twins("data_scale", says="standardise")
 def raw_features(fixed: bool) -> Program:
     raw, labels = datasets.load_breast_cancer(return_X_y=True)
-    inputs = _standard(raw) if fixed else raw.astype("float32")
+    inputs = standardised(raw) if fixed else raw.astype("float32")
     model = _model(inputs, m.dense(), 1, "sigmoid")
     model.compile("sgd", "binary_crossentropy")
     return Program(model, inputs, labels, misses(labels))
@@ -120,7 +117,7 @@ def scaled_twice(fixed: bool) -> Program:
 @twins("data_scale", says="targets")
 def prices(fixed: bool) -> Program:
     targets = diabetes(2000).targets
-    return _regression(_standard(targets) if fixed else targets, None, "adam")
+    return _regression(standardised(targets) if fixed else targets, None, "adam")
 
 
 @twins("not_learning saturated exploding", says="initiali")
@@ -195,14 +192,14 @@ def garbage_labels(fixed: bool) -> Program:
     program = _on_digits(m.dense(), optimizers.Adam(0.01), steps=56, shuffle=False)
     labels = program.targets.copy()
     labels[1600:1632] = (labels[1600:1632] + (not fixed)) % 10
-    return Program(program.model, program.inputs, labels, program.error, 56, shuffle=False)
+    return replace(program, targets=labels)
 
 
 @twins("not_learning", says="labels")
 def shuffled_apart(fixed: bool) -> Program:
     program = _on_digits(m.dense(), "adam")
     labels = program.targets if fixed else np.random.default_rng(0).permutation(program.targets)
-    return Program(program.model, program.inputs, labels, program.error)
+    return replace(program, targets=labels)
 
 
 @twins("not_learning", says="share to drop")

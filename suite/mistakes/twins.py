@@ -1,7 +1,7 @@
 """Makes two cases of one program: a faulty one, and a healthy one with the bug fixed."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,6 @@ class Program:
     steps: int = 300
     batch_size: int = 32
     shuffle: bool = True
-    callbacks: Sequence[Any] = ()
 
     def train(self, folder: Path) -> Losses:
         losses = StepLosses()
@@ -39,7 +38,7 @@ class Program:
             batch_size=self.batch_size,
             epochs=math.ceil(self.steps / math.ceil(len(self.inputs) / self.batch_size)),
             shuffle=self.shuffle,
-            callbacks=[*self.callbacks, gw.GradWatch(folder, verbose=False), losses],
+            callbacks=[gw.GradWatch(folder, verbose=False), losses],
             verbose=0,
         )
         outputs = self.model.predict(self.inputs, batch_size=256, verbose=0)
@@ -48,7 +47,7 @@ class Program:
 
 @dataclass
 class Twins:
-    """Collects cases. Decorate a function of `fixed` with a call of it: see `Case` for the rest."""
+    """Collects cases: `@twins(kinds, ...)` on a function of `fixed`, with the fields of `Case`."""
 
     faulty: list[Case] = field(default_factory=list)
     healthy: list[Case] = field(default_factory=list)

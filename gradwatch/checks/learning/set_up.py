@@ -40,7 +40,7 @@ def set_up(timeline: WholePhase) -> Iterator[Finding]:
     ]:
         if mistake.kind == "loss_scale" and not _gradients_are_tiny(timeline):
             continue  # the step scales its loss by hand
-        if not mistake.is_proven and any(clears(mistake, timeline) for clears in _ALIBIS):
+        if not mistake.is_proven and _is_cleared(mistake, timeline):
             continue
         is_grave = mistake.is_proven or _did_harm(mistake, timeline, standing)
         yield timeline.finding(
@@ -57,6 +57,16 @@ def set_up(timeline: WholePhase) -> Iterator[Finding]:
             kind=mistake.kind,
             layers=mistake.layers,
         )
+
+
+def _is_cleared(mistake: Mistake, timeline: WholePhase) -> bool:
+    """Whether something else explains what made the probe look wrong."""
+    return (
+        _rate_is_to_blame(mistake, timeline)
+        or _came_of_the_update(mistake, timeline)
+        or _never_reached_the_weights(mistake, timeline)
+        or _was_pretrained(mistake, timeline)
+    )
 
 
 def _rate_is_to_blame(mistake: Mistake, timeline: WholePhase) -> bool:
@@ -91,9 +101,6 @@ def _beats_chance(head: Head) -> bool:
     is_of_classes = head.loss.endswith("categorical_crossentropy")
     uniform = np.log(max((2, *head.outputs.shape[-1:]))) if is_of_classes else 0
     return head.value is not None and head.value < POOR * (head.constant_guess or uniform)
-
-
-_ALIBIS = (_rate_is_to_blame, _came_of_the_update, _never_reached_the_weights, _was_pretrained)
 
 
 def _did_harm(mistake: Mistake, timeline: WholePhase, standing: Standing) -> bool:
