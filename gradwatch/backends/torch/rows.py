@@ -1,20 +1,22 @@
 """Fetches a journal's entries from the device, as the rows that the host records."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from gradwatch.backends.torch.stats import tensors
+from gradwatch.backends.torch.stats.details import GradientDetails, WeightDetails
 from gradwatch.backends.torch.stats.tensors import fetched
-from gradwatch.backends.torch.step.journal import Entry, Journal, Look
+from gradwatch.backends.torch.step.journal import Entry, Journal
 from gradwatch.chain.wrappers import label
 from gradwatch.events.block import ABSENT, Floats, Outcome, Records
 from gradwatch.events.manifest import Manifest, OptimizerInfo, VariableInfo
-from gradwatch.events.stats import GRADIENT_STATS, STATS, WEIGHT_STATS
+from gradwatch.events.stats import GRADIENT_STATS, STATS
 from gradwatch.recording.backend import FACTS, Rows, Summary, make_manifest
 from gradwatch.recording.measuring.samples import GRADIENT_WIDTH
 from gradwatch.recording.measuring.user_stage import UserStage, changed
@@ -24,14 +26,26 @@ _LARGEST = GRADIENT_STATS.index(STATS["max_abs"])
 
 def as_floats(values: Sequence[Tensor | float]) -> list[float]:
     """With one copy from each device."""
-    found = list(values)
-    keys = ((v.device, v.dtype) if isinstance(v, Tensor) else None for v in values)
-    for places in tensors.grouped(keys):
-        if isinstance(values[places[0]], Tensor):
-            numbers = torch.stack([values[place] for place in places]).tolist()
-            for place, number in zip(places, numbers, strict=True):
-                found[place] = number
+    found, places = list(values), defaultdict(list)
+    for place, value in enumerate(values):
+        if isinstance(value, Tensor):
+            places[value.device, value.dtype].append(place)
+    for alike in places.values():
+        numbers = torch.stack([values[place] for place in alike]).tolist()
+        for place, number in zip(alike, numbers, strict=True):
+            found[place] = number
     return list(map(float, found))
+
+
+class _Part(NamedTuple):
+    """Calls of one chain on one list of variables."""
+
+    entries: list[Entry]
+    columns: Mapping[str, int]
+    norms: Floats  # [entries, positions, variables]
+    # The entries of detail steps, and what they measured of the gradients.
+    detailed: list[Entry]
+    details: Mapping[GradientDetails | None, Floats]
 
 
 class Reader:
@@ -61,25 +75,23 @@ class Reader:
             stream.synchronize()
         runs = itertools.groupby(entries, lambda e: (id(e.chain), id(e.positions[0].variables)))
         parts = [self._read(list(run)) for _, run in runs]
-        return [self._rows(*part, entries, order) for part in parts]
+        # A chain's last entry knows all that it has dropped.
+        last = {id(entry.chain): entry for entry in entries}
+        return [self._rows(p, self._describe(last[id(p.entries[0].chain)], order)) for p in parts]
 
-    def _read(self, entries: list[Entry]) -> tuple[list[Entry], Floats, dict[int, list[Floats]]]:
-        """The norms at every position, and for each detail step's row its details there."""
+    def _read(self, entries: list[Entry]) -> _Part:
         variables, width = entries[0].positions[0].variables, len(entries[0].chain) + 2
+        columns = {name: column for column, name in enumerate(variables)}
         norms = np.full((len(entries), width, len(variables)), ABSENT)
         reached = np.arange(width) < np.array([len(e.positions) for e in entries])[:, None]
         rows = [look.norms for entry in entries for look in entry.positions]
         norms[reached] = fetched(torch.stack([row.to(rows[0].device) for row in rows]))
-        columns = {name: column for column, name in enumerate(variables)}
-        details = {}
-        for row, entry in enumerate(entries):
-            if entry.weights and (found := self._details(entry, norms[row], columns)):
-                details[row] = found
+        detailed, details = self._details(entries, changed(norms[:, 0], norms[:, 1]), columns)
         self._note_variables(entries)
         touched = any(entry.is_touched for entry in entries)
         half = any(weight.dtype.itemsize < 4 for weight in variables.values())
         self._user_stage.note(norms[:, 0], norms[:, 1], touched=touched, half=half)
-        return entries, norms, details
+        return _Part(entries, columns, norms, detailed, details)
 
     def _note_variables(self, entries: Sequence[Entry]) -> None:
         for name, weight in entries[0].positions[0].variables.items():
@@ -93,46 +105,49 @@ class Reader:
                 self._variables[name], estimated_update=True, estimated_weight=True
             )
 
-    def _details(self, entry: Entry, norms: Floats, columns: Mapping[str, int]) -> list[Floats]:
-        raw, handed = entry.positions[:2]
-        moved = changed(norms[0], norms[1])
-        if moved.any() and handed.details is raw.details:
-            self._journal.is_wary = True
-            return []
-        unique = {id(look.details): look.details for look in entry.positions if look.details}
-        known = {key: details.fetch(columns) for key, details in unique.items()}
-        nothing = np.zeros((len(columns), GRADIENT_WIDTH))
-        found = [known.get(id(look.details), nothing) for look in _padded(entry)]
-        if handed.details:
-            self._user_stage.note_elements(found[0][:, _LARGEST], found[1][:, _LARGEST], moved)
-        return found
+    def _details(
+        self, entries: Sequence[Entry], moved: Records, columns: Mapping[str, int]
+    ) -> tuple[list[Entry], dict[GradientDetails | None, Floats]]:
+        """`moved` tells, for each entry, the variables whose norm the user's code changed."""
+        due = [(e, moves) for e, moves in zip(entries, moved, strict=True) if e.weights]
+        unique = list({look.details for e, _ in due for look in e.positions if look.details})
+        details: dict[GradientDetails | None, Floats] = {
+            None: np.zeros((len(columns), GRADIENT_WIDTH)),
+            **dict(zip(unique, GradientDetails.fetch(unique, columns), strict=True)),
+        }
+        detailed = []
+        for entry, moves in due:
+            raw, handed = (look.details for look in entry.positions[:2])
+            if handed is raw and moves.any():
+                self._journal.is_wary = True
+                continue
+            detailed.append(entry)
+            if handed:
+                before, after = details[raw][:, _LARGEST], details[handed][:, _LARGEST]
+                self._user_stage.note_elements(before, after, moves)
+        return detailed, details
 
-    def _rows(
-        self,
-        entries: list[Entry],
-        norms: Floats,
-        details: Mapping[int, list[Floats]],
-        all_entries: list[Entry],
-        order: Sequence[str],
-    ) -> Rows:
-        chain = entries[0].chain
-        manifest = self._describe(next(e for e in all_entries[::-1] if e.chain is chain), order)
+    def _rows(self, part: _Part, manifest: Manifest) -> Rows:
+        entries, columns, norms, detailed, details = part
         # With no stage of the user's, the first two positions are one.
-        shift = len(manifest.chain) - len(chain)
-        kept = [0, *range(2 - shift, len(chain) + 2)]
+        stages = len(entries[0].chain)
+        shift = len(manifest.chain) - stages
+        kept = [0, *range(2 - shift, stages + 2)]
         tapped = [kept[position] for position in sorted({tap.position for tap in manifest.taps})]
-        names = list(entries[0].positions[0].variables)
-        columns = {name: column for column, name in enumerate(names)}
-        weights = [entries[row].weights.fetch(columns) for row in details]  # type: ignore[union-attr]
-        gradients = [[found[position] for position in tapped] for found in details.values()]
+        # Past the last position that the gradients reached, norms are ABSENT.
+        gradients = [
+            details[entry.positions[min(position, len(entry.positions) - 1)].details]
+            for entry in detailed
+            for position in tapped
+        ]
         return Rows(
             manifest,
-            names,
+            list(columns),
             self._facts(entries, shift),
             norms[:, kept],
-            np.array([entries[row].call for row in details], float),
-            np.reshape(weights, (len(details), len(names), len(WEIGHT_STATS))),
-            np.reshape(gradients, (len(details), len(tapped), len(names), GRADIENT_WIDTH)),
+            np.array([entry.call for entry in detailed], float),
+            WeightDetails.fetch([entry.weights for entry in detailed if entry.weights], columns),
+            np.reshape(gradients, (len(detailed), len(tapped), len(columns), GRADIENT_WIDTH)),
             [
                 Summary(stage + shift, entry.call, summaries.fetch())
                 for entry in entries
@@ -167,8 +182,3 @@ class Reader:
             made = make_manifest(chain, variables, self._optimizer, every, self._versions, dropped)
             self._manifest = key, made
         return self._manifest[1]
-
-
-def _padded(entry: Entry) -> list[Look]:
-    """A look for each position. Past the last that the gradients reached, norms are ABSENT."""
-    return entry.positions + entry.positions[-1:] * (len(entry.chain) + 2 - len(entry.positions))

@@ -16,6 +16,7 @@ from gradwatch.backends.torch.inspection.inspector import Inspector, inspected
 from gradwatch.backends.torch.inspection.rerun.calls import Step
 from gradwatch.backends.torch.pausing import is_paused
 from gradwatch.backends.torch.rows import as_floats
+from gradwatch.backends.torch.stats import tensors
 from gradwatch.recording import watcher
 from gradwatch.recording.options import Options
 
@@ -60,10 +61,10 @@ class Watcher(watcher.Watcher):
         def step(*args: P.args, **kwargs: P.kwargs) -> Result:
             if torch.compiler.is_compiling():
                 _refuse_compiling()
-            if not is_paused():
+            if self._session and not is_paused():
                 self._before_wrapped_step()
-            if self._session and self._inspector is None and not is_paused():
-                self._inspector = inspected(self._session, [self._backend], self._options)
+                if self._inspector is None:
+                    self._inspector = inspected(self._session, [self._backend], self._options)
             if self._session is None or self._inspector is None:
                 return train_step(*args, **kwargs)
             result: Result = self._inspector.run(inner, args, kwargs)
@@ -78,8 +79,9 @@ class Watcher(watcher.Watcher):
         """
         if is_paused():  # the wrapped step calls this, and is being replayed
             return
-        if self._session and self._inspector:
+        if self._session:
             self._backend.settle()
+        if self._session and self._inspector:
             before, self._calls = self._calls or 0, self._backend.calls()
             if self._calls == before:  # probes count whole steps, and this is a micro-batch
                 self._note({name: value for name, value in scalars.items() if value is not None})
@@ -102,8 +104,7 @@ class Watcher(watcher.Watcher):
                 self._inspector.close()
 
     def _note(self, scalars: Mapping[str, object]) -> None:
-        values = {name: held_scalar(name, value) for name, value in scalars.items()}
-        self._backend.settle()
+        values = {name: _held_scalar(name, value) for name, value in scalars.items()}
         self._steps.add(self._backend.calls(), values)
         if self._inspector:
             self._inspector.note_loss(values.get("loss"))
@@ -120,11 +121,13 @@ def _refuse_compiling() -> None:
     )
 
 
-def held_scalar(name: str, value: Tensor) -> Tensor | float:
+def _held_scalar(name: str, value: Tensor) -> Tensor | float:
     """A float, or a scalar tensor that is not waited for, and that the loop cannot change."""
     if not isinstance(value, Tensor):
         return watcher.plain_scalar(name, value, ".mean()")
     if value.numel() != 1 or value.is_complex():
         raise watcher.no_scalar(name, str(value.dtype), value.shape, ".mean()")
+    if type(value) is Tensor and tensors.is_on_host(value):
+        return float(value.item())
     value = shards.local(value.detach())
     return (value.reshape(()) if value.ndim else value).clone()

@@ -85,6 +85,26 @@ def test_details_against_numpy(tmp_path):
     assert len(run.stats()) == len(shapes)
 
 
+@pytest.mark.usefixtures("either_device")
+def test_each_of_many_detail_steps_keeps_its_own_numbers(tmp_path):
+    """The drain counts their small tensors together. The large kernel is not contiguous."""
+    torch.manual_seed(0)
+    parts = nn.Conv2d(8, 48, 3), nn.ReLU(), nn.Conv2d(48, 50, 3), nn.Flatten(), nn.Linear(50, 60)
+    model = nn.Sequential(*parts).to(m.DEVICE, memory_format=torch.channels_last)
+    optimizer, truth = torch.optim.SGD(model.parameters(), 0.1), []
+    with gw.watch(tmp_path, optimizer, model=model, detail_every=1):
+        for inputs in torch.randn(25, 2, 8, 5, 5, device=m.DEVICE):
+            optimizer.zero_grad()
+            model(inputs).square().mean().backward()
+            pairs = [(m.as_numpy(p), np.abs(m.as_numpy(p.grad))) for p in model.parameters()]
+            optimizer.step()
+            for (w, g), after in zip(pairs, map(m.as_numpy, model.parameters()), strict=True):
+                norms = [np.linalg.norm(values.ravel()) for values in (g, w, after - w)]
+                truth.append([*norms, g.mean(), g.max(), (g == 0).mean()])
+    columns = ["norm", "weight_norm", "update_norm", "mean_abs", "max_abs", "zero_fraction"]
+    np.testing.assert_allclose(gw.open_run(tmp_path).stats()[columns], truth, rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("dtype", "value"),
     [

@@ -4,6 +4,7 @@ Small tensors go to the host whole. Large ones are totalled on the device, and s
 """
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,9 @@ from gradwatch.events.block import HISTOGRAM_SAMPLE, Floats
 from gradwatch.events.stats import Stat
 from gradwatch.recording.measuring import samples
 
+# How many elements the host works on at once, to stay within its cache.
+_HOST_PIECE = 1 << 16
+
 
 @dataclass(frozen=True)
 class Small:
@@ -27,12 +31,6 @@ class Small:
     sizes: list[int]
     stats: Sequence[Stat]
     sampled: bool
-
-    def fetch(self) -> Floats:
-        """For each tensor its totals, and then any histogram."""
-        joined = samples.Joined(fetched(self.elements), self.sizes)
-        totals = [joined.totals(stat) for stat in self.stats]
-        return np.column_stack([*totals, joined.histograms()] if self.sampled else totals)
 
 
 @dataclass(frozen=True)
@@ -50,14 +48,6 @@ class Large:
 Bundle = Small | Large
 
 
-def table(bundles: Sequence[Bundle], places: Mapping[str, int], width: int, fill: float) -> Floats:
-    """What they measured, with a row for each name in `places`. This waits for the device."""
-    rows = np.full((len(places), width), fill, float)
-    for bundle in bundles:
-        rows[[places[name] for name in bundle.names]] = bundle.fetch()
-    return rows
-
-
 def measure(
     values: Mapping[str, Tensor],
     stats: Sequence[Stat],
@@ -67,8 +57,7 @@ def measure(
     is_finite: bool = False,
 ) -> list[Bundle]:
     """Of `values` divided by `scale`, which may be known to be finite. Empty ones are left out."""
-    small = [(n, t) for n, t in values.items() if 0 < t.numel() <= HISTOGRAM_SAMPLE]
-    small = [(name, tensor) for name, tensor in small if tensors.is_plain(tensor)]
+    small = [(name, tensor) for name, tensor in values.items() if _is_small(tensor)]
     bundles: list[Bundle] = []
     for places in tensors.grouped((tensor.dtype, tensor.device) for _, tensor in small):
         names, parts = [small[p][0] for p in places], [small[p][1] for p in places]
@@ -83,10 +72,44 @@ def measure(
     return bundles
 
 
+def fetch(
+    measured: Sequence[Sequence[Bundle]], columns: Mapping[str, int], width: int, fill: float
+) -> Floats:
+    """For each result of `measure`, and each name: its totals, and then any histogram.
+
+    All are of the same stats, so the small tensors of many steps are counted together.
+    """
+    found = np.full((len(measured), len(columns), width), fill, float)
+    small: list[tuple[int, Small]] = []
+    for step, bundles in enumerate(measured):
+        for bundle in bundles:
+            if isinstance(bundle, Small):
+                small.append((step, bundle))
+            else:
+                found[step, [columns[name] for name in bundle.names]] = bundle.fetch()
+    ends = itertools.accumulate(sum(bundle.sizes) for _, bundle in small)
+    for places in tensors.grouped(end // _HOST_PIECE for end in ends):
+        batch = [small[place] for place in places]
+        cells = [(step, columns[name]) for step, bundle in batch for name in bundle.names]
+        found[tuple(zip(*cells, strict=True))] = _counted([bundle for _, bundle in batch])
+    return found
+
+
+def _counted(bundles: Sequence[Small]) -> Floats:
+    elements = np.concatenate([fetched(bundle.elements) for bundle in bundles])
+    joined = samples.Joined(elements, [size for bundle in bundles for size in bundle.sizes])
+    totals = [joined.totals(stat) for stat in bundles[0].stats]
+    return np.column_stack([*totals, joined.histograms()] if bundles[0].sampled else totals)
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return 0 < tensor.numel() <= HISTOGRAM_SAMPLE and tensors.is_plain(tensor)
+
+
 def _alike(values: Mapping[str, Tensor]) -> Iterator[tuple[list[str], list[Tensor], shards.Groups]]:
     """Those of one size, to stack. A sharded one is alone: each process must do the same."""
     names = [name for name, tensor in values.items() if tensor.numel()]
-    flat = [tensors.elements(values[name]).reshape(-1) for name in names]
+    flat = [tensors.flat(tensors.elements(values[name])) for name in names]
     groups = [shards.groups_of(values[name]) for name in names]
     keys = (
         name if split or not own.numel() else (own.numel(), own.dtype, own.device)

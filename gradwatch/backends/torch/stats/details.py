@@ -37,8 +37,10 @@ class GradientDetails:
             values, GRADIENT_STATS, grads.loss_scale, sampled=True, is_finite=is_finite
         )
 
-    def fetch(self, columns: Mapping[str, int]) -> Floats:
-        return bundles.table(self._bundles, columns, samples.GRADIENT_WIDTH, 0)
+    @staticmethod
+    def fetch(details: Sequence["GradientDetails"], columns: Mapping[str, int]) -> Floats:
+        """[details, variables, columns], as in `Rows.gradients`."""
+        return bundles.fetch([one._bundles for one in details], columns, samples.GRADIENT_WIDTH, 0)
 
 
 class WeightDetails:
@@ -50,7 +52,9 @@ class WeightDetails:
         self._strides = _strides(kept)
         # One strided tensor in a list would make a GPU take them all one at a time.
         self._lists = [[name for name in kept if name not in self._strides], [*self._strides]]
-        self._before = [internals.copies(self._parts(names, kept)) for names in self._lists]
+        self._before = [
+            internals.copies([self._part(n, kept[n]) for n in names]) for names in self._lists
+        ]
         sampled = dict(zip(self._strides, self._before[1], strict=True))
         # For each weight that is sampled: the share of its elements in the sample.
         self.shares = {name: len(sample) / kept[name].numel() for name, sample in sampled.items()}
@@ -60,23 +64,25 @@ class WeightDetails:
     def finish(self, variables: Mapping[str, Tensor]) -> None:
         updates: dict[str, Tensor] = {}
         for names, before in zip(self._lists, self._before, strict=True):
-            internals.subtract_each(before, self._parts(names, variables))
+            internals.subtract_each(before, [self._part(name, variables[name]) for name in names])
             updates |= zip(names, before, strict=True)
         self._before = []
         self._updates = bundles.measure(updates, _OF_UPDATE)
 
-    def _parts(self, names: Sequence[str], weights: Mapping[str, Tensor]) -> list[Tensor]:
-        strides = self._strides
-        return [_sample(weights[n], strides[n]) if n in strides else weights[n] for n in names]
+    def _part(self, name: str, weight: Tensor) -> Tensor:
+        return tensors.flat(weight)[:: self._strides[name]] if name in self._strides else weight
 
-    def fetch(self, columns: Mapping[str, int]) -> Floats:
-        weights = bundles.table(self._weights, columns, len(_OF_WEIGHT), ABSENT)
-        updates = bundles.table(self._updates, columns, len(_OF_UPDATE), ABSENT)
-        rows: Floats = np.concatenate([weights, updates], 1)[:, _ORDER]
-        for name, share in self.shares.items():
-            row = rows[columns[name]]
-            row[:] = np.where(row == ABSENT, row, row / share**_POWERS)
-        return rows
+    @staticmethod
+    def fetch(details: Sequence["WeightDetails"], columns: Mapping[str, int]) -> Floats:
+        """As `Rows.weights`."""
+        weights = bundles.fetch([d._weights for d in details], columns, len(_OF_WEIGHT), ABSENT)
+        updates = bundles.fetch([d._updates for d in details], columns, len(_OF_UPDATE), ABSENT)
+        found: Floats = np.concatenate([weights, updates], -1)[..., _ORDER]
+        for table, one in zip(found, details, strict=True):
+            for name, share in one.shares.items():
+                row = table[columns[name]]
+                row[:] = np.where(row == ABSENT, row, row / share**_POWERS)
+        return found
 
 
 class Summaries:
@@ -86,7 +92,7 @@ class Summaries:
         self._parts = {}
         for name in (name for name in names if name in grads.present and grads.size(name)):
             gradient, norm = _as_counted(grads.present[name]), grads.norms[name]
-            own = totals.real(tensors.elements(gradient).reshape(-1))
+            own = totals.real(tensors.flat(tensors.elements(gradient)))
             own = own if own.numel() else own.new_zeros(1)
             ends = torch.stack([-own.amin(), own.amax(), own.sum()]).to(norm)
             ends = shards.combined(ends, shards.groups_of(gradient), _widened)
@@ -113,11 +119,6 @@ def _stride(size: int) -> int:
     """One that shares no factor with any axis meets all columns alike."""
     least = min(max(size // _SAMPLE, _LEAST_STRIDE), _MOST_STRIDE)
     return next(stride for stride in itertools.count(least) if math.gcd(stride, size) == 1)
-
-
-def _sample(weight: Tensor, stride: int) -> Tensor:
-    in_memory = sorted(range(weight.ndim), key=weight.stride, reverse=True)
-    return weight.permute(in_memory).reshape(-1)[::stride]
 
 
 def _widened(ends: Tensor) -> Tensor:

@@ -51,6 +51,13 @@ def elements(tensor: Tensor) -> Tensor:
     return tensor.abs() if tensor.is_complex() else tensor
 
 
+def flat(tensor: Tensor) -> Tensor:
+    """Its elements in the order of their memory, so that `channels_last` takes no copy."""
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    return tensor.reshape(-1)
+
+
 def fetched(tensor: Tensor) -> Floats:
     """For the drain, which alone may wait for the device."""
     values: Floats = tensor.cpu().double().numpy()
@@ -72,12 +79,12 @@ def grouped(keys: Iterable[Hashable]) -> Iterable[list[int]]:
 def norms(tensors: Sequence[Tensor]) -> Tensor:
     """A vector, on the device of the first."""
     if len({(type(t), t.layout, t.dtype, t.device) for t in tensors}) == 1 and is_plain(tensors[0]):
-        return torch.stack(_alike(tensors))
+        return _alike(tensors)
     own = [elements(tensor) for tensor in tensors]
     found: dict[int, Tensor] = {}
     groups = [shards.groups_of(tensor) for tensor in tensors]
     for places in grouped((t.dtype, t.device, g) for t, g in zip(own, groups, strict=True)):
-        values = torch.stack(_alike([own[place] for place in places]))
+        values = _alike([own[place] for place in places])
         values = shards.combined(values, groups[places[0]], joint_norm)
         found.update(zip(places, values.to(own[0].device, widest(own[0].device)), strict=True))
     return torch.stack([found[place] for place in range(len(own))]) if own else torch.empty(0)
@@ -90,32 +97,41 @@ def joint_norm(values: Tensor) -> Tensor:
     return (values / unit).square().sum(0).sqrt() * unit
 
 
-def _alike(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def _alike(tensors: Sequence[Tensor]) -> Tensor:
     first = tensors[0]
     if first.dtype not in _NARROW or widest(first.device) != torch.float64:
-        return [_in_pieces(tensor, _scaled_norms) for tensor in tensors]
+        return torch.stack([_in_pieces(tensor, _scaled_norms) for tensor in tensors])
     if not is_on_host(first) or max(map(Tensor.numel, tensors)) < _LARGE:
-        return internals.each_norm(tensors)
-    small = [tensor for tensor in tensors if tensor.numel() < _LARGE]
-    known = iter(internals.each_norm(small) if small else ())
-    return [next(known) if tensor.numel() < _LARGE else _on_host(tensor) for tensor in tensors]
+        return torch.stack(internals.each_norm(tensors))
+    if first.dtype != torch.float32:
+        return torch.stack([_in_pieces(tensor, internals.each_norm) for tensor in tensors])
+    return _on_host(tensors)
 
 
-def _on_host(tensor: Tensor) -> Tensor:
-    """One pass in float32, and another in float64 only if that leaves the safe range."""
-    if tensor.dtype == torch.float32:
-        flat, rest = tensor.reshape(-1), tensor.numel() % _ROW
-        rows = torch.linalg.vector_norm(flat[rest:].view(-1, _ROW), dim=1)
-        norm = internals.each_norm([torch.cat([flat[:rest], rows]) if rest else rows])[0]
-        if _LEAST_RMS * math.sqrt(len(flat)) < norm.tolist() < math.inf:
-            return norm
-    return _in_pieces(tensor, internals.each_norm)
+def _on_host(tensors: Sequence[Tensor]) -> Tensor:
+    """A large one takes a pass in float32, and one in float64 only if that is out of range."""
+    parts = [_row_norms(tensor) if tensor.numel() >= _LARGE else tensor for tensor in tensors]
+    found = torch.stack(internals.each_norm(parts))
+    for place, (tensor, norm) in enumerate(zip(tensors, found.tolist(), strict=True)):
+        size = tensor.numel()
+        if size >= _LARGE and not _LEAST_RMS * math.sqrt(size) < norm < math.inf:
+            found[place] = _in_pieces(tensor, internals.each_norm)
+    return found
+
+
+def _row_norms(tensor: Tensor) -> Tensor:
+    """A short vector with the same norm."""
+    vector = flat(tensor)
+    if rest := vector.numel() % _ROW:
+        return torch.cat([vector[:rest], _row_norms(vector[rest:])])
+    return torch.linalg.vector_norm(vector.view(-1, _ROW), dim=1)
 
 
 def _in_pieces(tensor: Tensor, measure: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> Tensor:
     if not tensor.numel():
         return tensor.new_zeros((), dtype=widest(tensor.device))
-    return joint_norm(torch.stack(measure(tensor.reshape(-1).split(piece_size(tensor.device)))))
+    found = measure(flat(tensor).split(piece_size(tensor.device)))
+    return joint_norm(torch.stack(found)) if len(found) > 1 else found[0]
 
 
 def _scaled_norms(pieces: Sequence[Tensor]) -> list[Tensor]:

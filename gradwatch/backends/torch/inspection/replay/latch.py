@@ -95,7 +95,8 @@ class Latch:
             self.keep_if(optimizer, math.nan)
 
     def note_loss(self, loss: Tensor | float) -> None:
-        if self._calls and self.is_armed:
+        is_sound = isinstance(loss, float) and math.isfinite(loss)
+        if not is_sound and self._calls and self.is_armed:
             self._awaited.add(loss, _Suspect(list(self._calls)))
             self.catch_up(waiting=False)
 
