@@ -22,7 +22,9 @@ from bench.table import (
     Spent,
     at_most,
     main,
+    peak_resident_bytes,
     ratios,
+    resident_bytes,
     slowdown,
     spread,
     take_turns,
@@ -118,11 +120,7 @@ def _start(key: str, variant: str, xla: bool, more_steps: int, root: Path) -> tu
     spent = trial.first_step()
     if more_steps:
         trial.fit(more_steps)
-    return spent, _megabytes("VmHWM")
-
-
-def _megabytes(field: str) -> float:
-    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024
+    return spent, peak_resident_bytes() / 2**20
 
 
 def chains(root: Path, rounds: int) -> Iterator[Row]:
@@ -177,7 +175,7 @@ def memory(root: Path, rounds: int) -> Iterator[Row]:
 
     def note(batch: int, logs: object) -> None:
         if batch in (9_999, 99_999):
-            resident.append(_megabytes("VmRSS"))
+            resident.append(resident_bytes() / 2**20)
 
     trial = Trial(models.TINY, "chain", False, root)
     trial.fit(100_000, keras.callbacks.LambdaCallback(on_train_batch_end=note))

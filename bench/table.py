@@ -50,9 +50,13 @@ class Clock:
         return Spent(time.perf_counter() - self._wall, time.process_time() - self._cpu)
 
 
+def resident_bytes(field: str = "VmRSS") -> int:
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) << 10
+
+
 def peak_resident_bytes() -> int:
     """Of this process. `getrusage` would give its parent's, if that was more."""
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
+    return resident_bytes("VmHWM")
 
 
 def afresh(function: Callable[..., Result], *arguments: object) -> Result:
