@@ -97,19 +97,20 @@ class PackedBlock:
         return self._sections[kind, position]
 
 
-def norms_along(blocks: Sequence[PackedBlock]) -> Iterator[Floats]:
+def norms_along(blocks: Sequence[PackedBlock], first: int = 0) -> Iterator[Floats]:
     """`PackedBlock.norms` of neighbours as one, which is much faster if they are small.
 
-    They have the same key and columns.
+    They have the same key and columns. Up to the position `first`, stages work in place.
     """
     raw = [_plain(b._section(Kind.NORMS, 0), *b._shape)[:, b._columns] for b in blocks]
     with np.errstate(invalid="ignore"):
         norms = np.concatenate(raw, dtype=np.float64)
-    yield norms
+    if not first:
+        yield norms
     for position in range(1, blocks[0].key.positions):
         changes = [block._change(position) for block in blocks]
         if any(changes):
-            before, norms, stop = norms, np.empty_like(norms), 0
+            before, norms, stop = norms, np.empty_like(norms) if position > first else norms, 0
             remaining = iter(blocks)
             for change, same in itertools.groupby(changes):
                 alike = [next(remaining) for _ in same]
@@ -119,7 +120,8 @@ def norms_along(blocks: Sequence[PackedBlock]) -> Iterator[Floats]:
                 else:
                     with np.errstate(all="ignore"):
                         _apply(*change, alike, position, before[rows], norms[rows])
-        yield norms
+        if position >= first:
+            yield norms
 
 
 def _apply(
@@ -153,9 +155,10 @@ def _apply(
 
 
 def _scale(before: Floats, factors: Floats, after: Floats) -> None:
+    absent = None if before.min(initial=0) >= 0 else before == ABSENT
     np.multiply(before, factors, out=after)
-    if not before.min(initial=0) >= 0:
-        after[before == ABSENT] = ABSENT
+    if absent is not None:
+        after[absent] = ABSENT
 
 
 def _sections(data: memoryview) -> dict[tuple[int, int], memoryview]:

@@ -56,8 +56,10 @@ def test_neighbours_unpack_together_as_they_were_written():
         alike = [b for b in blocks if b.norms[0].shape[1] == variables for _ in range(2)]
         written = np.concatenate([block.norms for block in alike], axis=1)
         for columns in (None, np.array([1])):
-            found = list(norms_along([PackedBlock(pack_block(block), columns) for block in alike]))
-            np.testing.assert_allclose(found, written[..., 1:2] if columns else written, rtol=5e-7)
+            packed = [PackedBlock(pack_block(block), columns) for block in alike]
+            for first, _ in enumerate(expected := written[..., 1:2] if columns else written):
+                found = list(norms_along(packed, first))
+                np.testing.assert_allclose(found, expected[first:], rtol=5e-7)
 
 
 def test_a_section_of_an_unknown_kind_is_passed_over():

@@ -66,10 +66,10 @@ class BlockStretch(Stretch):
         position = next(tap.position for tap in self.manifest.taps if tap.name == at)
         column = self.variables.index(variable)
         parts = []
-        for entry, span, block in self._blocks(rows):
+        for entry, span, block in replace(self, columns=np.array([column]))._blocks(rows):
             with self.file.noting_damage(entry.offset, entry.size):
                 key = "histograms", self.file.serial, entry.offset, position, column
-                buckets = remember(key, partial(_buckets, block, entry, position, column)).copy()
+                buckets = remember(key, partial(_buckets, block, entry, position)).copy()
                 buckets["row"] += span.start
                 parts.append(buckets[rows[buckets["row"]]])
         return joined(parts, BUCKET)
@@ -110,19 +110,19 @@ class BlockStretch(Stretch):
             except MalformedError as error:
                 self.file.note_damage(entry.offset, entry.size, str(error))
 
-    def _norms(self, blocks: Sequence[_Placed]) -> Iterator[Floats]:
-        """All at once, or from the first sign of damage block by block."""
-        done = 0
+    def _norms(self, blocks: Sequence[_Placed], first: int = 0) -> Iterator[Floats]:
+        """From the position `first` on: all at once, or after a sign of damage block by block."""
+        done = first
         if len(blocks) == len(self.entries):
             with contextlib.suppress(MalformedError):
-                for norms in norms_along([block for _, _, block in blocks]):
+                for norms in norms_along([block for _, _, block in blocks], first):
                     yield norms
                     done += 1
         for position in range(done, len(self.manifest.chain) + 1):
             norms = self._blank(len(self.steps))
             for entry, rows, block in blocks:
                 with self.file.noting_damage(entry.offset, entry.size):
-                    norms[rows] = _nth(block.norms(), position)
+                    norms[rows] = next(norms_along([block], position))
             yield norms
 
     def _stored(self, tap: Tap | None, stats: Collection[str]) -> dict[str, Floats]:
@@ -133,7 +133,7 @@ class BlockStretch(Stretch):
         if not tap:
             return grids | {"norm": self._blank(len(self.steps))}
         blocks = list(self._blocks())
-        grids["norm"] = norms = _nth(self._norms(blocks), tap.position)
+        grids["norm"] = norms = next(self._norms(blocks, tap.position))
         for entry, rows, block in blocks if stats else ():
             if (first := details_before[rows.start]) < (stop := details_before[rows.stop]):
                 with self.file.noting_damage(entry.offset, entry.size):
@@ -145,21 +145,18 @@ class BlockStretch(Stretch):
         return grids
 
 
-def _nth(norms: Iterator[Floats], position: int) -> Floats:
-    return next(itertools.islice(norms, position, None))
-
-
-def _buckets(block: PackedBlock, entry: BlockEntry, position: int, column: int) -> Records:
+def _buckets(block: PackedBlock, entry: BlockEntry, position: int) -> Records:
+    """Of a block that was opened for one variable."""
     details = block.details(position, ["top_exponent", "histogram"])
     if not details:
         return np.empty(0, BUCKET)
     rows = np.flatnonzero(entry.steps["detail"])
-    norms = _nth(block.norms(), position)[rows, column]
-    edges = histogram_edges(details["top_exponent"][:, column])
+    norms = next(norms_along([block], position))[rows, 0]
+    edges = histogram_edges(details["top_exponent"][:, 0])
     buckets = np.empty((len(rows), HISTOGRAM_BINS), BUCKET)
     buckets["row"], buckets["finite"] = rows[:, None], np.isfinite(norms)[:, None]
     buckets["low"], buckets["high"] = edges[:, :-1], edges[:, 1:]
-    buckets["count"] = details["histogram"][:, column]
+    buckets["count"] = details["histogram"][:, 0]
     return np.ravel(buckets[norms != ABSENT])
 
 

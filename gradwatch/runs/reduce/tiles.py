@@ -36,11 +36,11 @@ def tiles_of(stretch: Stretch, stat: str, at: At, rows: Records, width: int) -> 
     def compute() -> Floats:
         grid, keys = stretch.values(at, stat, rows), stretch.steps[rows] // width
         tiles = np.zeros((2, 3, len(distinct(keys)), grid.shape[1]))
-        tiles[:, HIGH], (low, places) = greatest(keys, grid), greatest(keys, grid, extreme=np.fmin)
+        high, _ = tiles[:, HIGH] = greatest(keys, grid, extreme=np.maximum)
+        low, places = greatest(keys, grid, extreme=np.minimum)
         tiles[:, NEGATED_LOW] = -low, places
         # That is right for the usual variable, whose values are all there and all finite.
-        with np.errstate(all="ignore"):
-            odd = np.flatnonzero((low <= ABSENT).any(axis=0) | ~np.isfinite(grid.sum(axis=0)))
+        odd = np.flatnonzero(~((low > ABSENT) & (high < np.inf)).all(axis=0))
         if len(odd):
             grid = grid.take(odd, axis=1)
             finite = np.isfinite(grid)
