@@ -16,7 +16,7 @@ from gradwatch.charts.rules.chain import idle_patterns, rules_table, steps_of
 from gradwatch.charts.rules.matrix import rule_matrices
 from gradwatch.checks.rules.clipping import suggested_clip
 from gradwatch.checks.wording import counted, opening
-from gradwatch.runs.fixes import Fixes, no_match
+from gradwatch.runs.fixes import Fixes
 from gradwatch.runs.matching import matching
 from gradwatch.runs.recorded.skips import guards_in
 from gradwatch.runs.reduce.chains import Chain, chains
@@ -157,4 +157,4 @@ def _try_pattern(view: View) -> None:
             show.note(f"It matches {len(hits):,} of {counted(len(names), 'variable')}.", "ok")
             show.table(pd.DataFrame({"variable": hits}), "matches")
         else:
-            show.note(no_match(pattern, names, Fixes(view.outline.dialect.framework)), "warning")
+            show.note(Fixes(view.outline.dialect.framework).no_match(pattern, names), "warning")

@@ -5,7 +5,7 @@ from streamlit.delta_generator import DeltaGenerator
 
 from gradwatch.dashboard.library import Library, OutsideError
 from gradwatch.events.untrusted import printable
-from gradwatch.runs.fixes import no_match
+from gradwatch.runs.fixes import Fixes
 from gradwatch.runs.matching import matching
 from gradwatch.runs.outline import Outline
 from widgets import show, url
@@ -88,7 +88,8 @@ def filter_variables(outline: Outline, place: DeltaGenerator) -> tuple[str, ...]
         show.note(f"{error} All variables are shown.", "warning")
         return outline.names
     if not names:
-        show.note(f"{no_match(pattern, outline.names)} All variables are shown.", "warning")
+        problem = Fixes(outline.dialect.framework).no_match(pattern, outline.names)
+        show.note(f"{problem} All variables are shown.", "warning")
     return tuple(names) or outline.names
 
 

@@ -11,7 +11,7 @@ from gradwatch.charts.rules import matrix
 from gradwatch.charts.scope import Scope
 from gradwatch.charts.variables import close_up, depth, grid
 from gradwatch.runs import Run, overview
-from gradwatch.runs.fixes import no_match
+from gradwatch.runs.fixes import Fixes
 from gradwatch.runs.matching import matching
 from gradwatch.runs.reduce.chains import newest_chain
 
@@ -103,7 +103,7 @@ def _scope(run: Run, regex: str, stat: str | None, at: str | None, steps: range 
     outline = overview.outline(_checked(run))
     names = matching(regex, outline.names)
     if outline.names and not names:
-        raise ValueError(no_match(regex, outline.names))
+        raise ValueError(Fixes(outline.dialect.framework).no_match(regex, outline.names))
     return Scope(run, tuple(names), stat or next(iter(outline.stats), "norm"), at, steps)
 
 

@@ -7,7 +7,7 @@ from gradwatch.events.stats import GRADIENT_STATS, NORM_STATS
 from gradwatch.report.progress import Progress
 from gradwatch.report.table_files import Part
 from gradwatch.runs import Run
-from gradwatch.runs.fixes import no_match
+from gradwatch.runs.fixes import Fixes
 from gradwatch.runs.matching import matching
 from gradwatch.runs.overview import outline
 from gradwatch.runs.reduce.streaming import stats_in_parts
@@ -26,8 +26,8 @@ class Export:
     at: str | None
     superseded: bool
     progress: Progress
-    # The variables or layers that `match` has been tried on.
-    _names: dict[str, None] = field(default_factory=dict)
+    # The variables or layers that `match` has been tried on, each with its run's framework.
+    _names: dict[str, str] = field(default_factory=dict)
 
     def parts(self, runs: Sequence[Run]) -> Iterator[Part]:
         """Says what it had to leave out, and raises `ValueError` if no run has a row."""
@@ -55,7 +55,7 @@ class Export:
             say(f"{name} has no {_LACKS[self.table]}{whose}.")
 
     def _stats(self, run: Run) -> Iterator[Part]:
-        self._names.update(dict.fromkeys(outline(run).names))
+        self._names.update(dict.fromkeys(outline(run).names, outline(run).dialect.framework))
         for share, table in stats_in_parts(run, self.match, at=self.at, superseded=self.superseded):
             # A failed gradient makes its norms NaN, and on a detail step its sizes, but no count.
             failed = ~table["finite"].to_numpy()
@@ -70,18 +70,18 @@ class Export:
     def _activations(self, run: Run) -> Iterator[Part]:
         table = run.activations(superseded=self.superseded)
         layers = list(table["layer"].cat.categories)
-        self._names.update(dict.fromkeys(layers))
+        self._names.update(dict.fromkeys(layers, outline(run).dialect.framework))
         table = table[table["layer"].isin(matching(self.match, layers))]
         failed = ~table["finite"].to_numpy()
         yield Part(run.name, table, dict.fromkeys(("rms", "max_abs", "mean"), failed))
 
     def _why_no_rows(self) -> str:
-        names = list(self._names)
+        names, fixes = list(self._names), Fixes(next(iter(self._names.values()), ""))
         if self.table == "steps":
             return "No gradients, loss or learning rate were logged."
         if self.table == "activations":
             if names:
-                return no_match(self.match, names, noun="layer")
+                return fixes.no_match(self.match, names, noun="layer")
             return (
                 "No layers were probed. Only gradwatch records probes, and a custom loop needs "
                 "`watcher.wrap` or `watcher.jit` for them."
@@ -92,5 +92,5 @@ class Export:
                 "its own, name those, as in --tag 'norms/<var>'."
             )
         if not matching(self.match, names):
-            return no_match(self.match, names)
+            return fixes.no_match(self.match, names)
         return "These variables have no gradient at this tap. Try another --match or --at."

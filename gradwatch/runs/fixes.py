@@ -12,9 +12,9 @@ _MAX_NAME_LENGTH = 1000
 
 
 class Fixes:
-    """`suggest_fix`, with one time limit for all the patterns that it is given."""
+    """Has one time limit for all its patterns. `framework` is that of the run's `Dialect`."""
 
-    def __init__(self, framework: str = "") -> None:
+    def __init__(self, framework: str) -> None:
         self._framework = framework
         self._deadline = time.thread_time() + TIME_LIMIT_SECONDS
 
@@ -29,6 +29,12 @@ class Fixes:
             return corrected or nearest_names(pattern, self._in_time(names))
         except TimeoutError:
             return ""
+
+    def no_match(self, pattern: str, names: Sequence[str], noun: str = "variable") -> str:
+        """What to tell someone whose pattern matches none of `names`."""
+        fix = self.suggest(pattern, names) or "A pattern must match the whole name."
+        count = f"{len(names):,} {noun}{'s' * (len(names) != 1)}"
+        return f"The pattern {pattern!r} matches none of {count}. {fix}"
 
     def _hits(self, pattern: str, names: Sequence[str]) -> list[str]:
         seconds = self._seconds_left()
@@ -49,12 +55,3 @@ class Fixes:
         if (seconds := self._deadline - time.thread_time()) <= 0:
             raise TimeoutError
         return seconds
-
-
-def no_match(
-    pattern: str, names: Sequence[str], fixes: Fixes | None = None, noun: str = "variable"
-) -> str:
-    """What to tell someone whose pattern matches none of `names`."""
-    fix = (fixes or Fixes()).suggest(pattern, names) or "A pattern must match the whole name."
-    count = f"{len(names):,} {noun}{'s' * (len(names) != 1)}"
-    return f"The pattern {pattern!r} matches none of {count}. {fix}"

@@ -69,7 +69,7 @@ class Run:
         after `detail` where that is true. A table of over 150 million rows is refused.
         """
         source = snapshot(self).source
-        names = _chosen(regex, source.outline.names, "variables")
+        names = self._chosen(regex, source.outline.names, "variables")
         return tables.stats_table(source.select(steps, superseded), names, source.tap(at))
 
     def steps(self, *, superseded: bool = False) -> pd.DataFrame:
@@ -91,7 +91,7 @@ class Run:
         """`tag, step, wall_time, value` for each plain scalar whose tag `regex` matches."""
         series = snapshot(self).scalars
         return tables.scalars_table(
-            {tag: series[tag] for tag in _chosen(regex, series, "scalar tags")}, superseded
+            {tag: series[tag] for tag in self._chosen(regex, series, "scalar tags")}, superseded
         )
 
     def histograms(
@@ -118,7 +118,7 @@ class Run:
         """
         check_range(steps)
         table = activations_table(snapshot(self).files, steps, superseded)
-        layers = _chosen(regex, list(table["layer"].cat.categories), "layers")
+        layers = self._chosen(regex, list(table["layer"].cat.categories), "layers")
         table["layer"] = table["layer"].cat.set_categories(layers)
         return table.dropna(subset="layer", ignore_index=True)
 
@@ -154,6 +154,16 @@ class Run:
         body = "".join(f"<br>{html.escape(line)}" for line in lines if line)
         return f"<div><strong>Run {html.escape(self.name)}</strong>{body}</div>"
 
+    def _chosen(self, regex: str, names: Collection[str], what: str) -> list[str]:
+        chosen = matching(regex, names)
+        # With no names to choose from, as before the first step, the pattern is not at fault.
+        if names and not chosen:
+            pattern = check_pattern(regex, "The")
+            fixes = Fixes(snapshot(self).source.outline.dialect.framework)
+            fix = fixes.suggest(pattern, list(names))
+            warn(f"The pattern {pattern!r} matches none of the run's {what}. {fix}".strip())
+        return chosen
+
     def _facts(self) -> list[str]:
         outline = snapshot(self).source.outline
         steps, unit = outline.steps, outline.step_unit
@@ -164,16 +174,6 @@ class Run:
             "damaged span": len(self.damage),
         }
         return facts + [f"{n:,} {noun}{'s' * (n > 1)}" for noun, n in counts.items() if n]
-
-
-def _chosen(regex: str, names: Collection[str], what: str) -> list[str]:
-    chosen = matching(regex, names)
-    # With no names to choose from, as before the first step, the pattern is not at fault.
-    if names and not chosen:
-        pattern = check_pattern(regex, "The")
-        fix = Fixes().suggest(pattern, list(names))
-        warn(f"The pattern {pattern!r} matches none of the run's {what}. {fix}".strip())
-    return chosen
 
 
 @dataclass

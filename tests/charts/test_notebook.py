@@ -138,3 +138,12 @@ def test_charts_need_neither_streamlit_nor_tensorflow():
         "import sys, gradwatch.charts; sys.exit(bool({'streamlit', 'tensorflow'} & {*sys.modules}))"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(("library", "name"), [("jax", "Flax"), ("keras", "Keras")])
+def test_a_pattern_is_mended_in_the_words_of_the_runs_framework(tmp_path, library, name):
+    run = gw.open_run(write_run(tmp_path, NORMS, libraries=[library]).parent)
+    with pytest.raises(ValueError, match=f"{name} calls these 'kernel'"):
+        charts.heatmap(run, ".*/W")
+    with pytest.warns(gw.GradWatchWarning, match=f"{name} calls these 'kernel'"):
+        run.stats(".*/W")

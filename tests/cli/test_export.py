@@ -155,3 +155,9 @@ def test_bad_input_gets_one_line_and_harms_no_file(tmp_path, monkeypatch, argume
     assert (result.exit_code, message in line) == (2, True)
     assert {path.name for path in tmp_path.iterdir()} == {"empty", "old.csv", "plain", "run"}
     assert (tmp_path / "old.csv").read_text() == "kept"
+
+
+def test_a_pattern_is_mended_in_the_words_of_the_runs_framework(tmp_path):
+    write_run(tmp_path / "run", steady(), libraries=["jax"])
+    result = run_export(tmp_path / "run", "-o", tmp_path / "a.csv", "--match", ".*/W")
+    assert "Flax calls these 'kernel'" in result.stderr

@@ -7,7 +7,7 @@ import pandas as pd
 from gradwatch.chain.dialects import dialect_of
 from gradwatch.chain.problems import listing
 from gradwatch.checks.wording import step_span
-from gradwatch.runs.fixes import Fixes, no_match
+from gradwatch.runs.fixes import Fixes
 from gradwatch.runs.outline import Phase
 from gradwatch.runs.reduce.chains import Chain
 
@@ -39,7 +39,7 @@ def idle_patterns(phase: Phase) -> Iterator[tuple[str, str]]:
         for rule in stage.rules:
             lead = f"Stage {place}, {stage.processor}."
             if not rule.matched:
-                yield "unmatched_pattern", f"{lead} {no_match(rule.pattern, names, fixes)}"
+                yield "unmatched_pattern", f"{lead} {fixes.no_match(rule.pattern, names)}"
             elif rule.wholly_shadowed and rule.factor is not None:
                 taken = f"Earlier rows took all that {rule.pattern!r} matches"
                 yield "shadowed_pattern", f"{lead} {taken}: {listing(rule.shadowed)}."
