@@ -27,7 +27,7 @@ def wrap(optimizer: _Same, stage: Accumulate | AfterUpdate) -> _Same:
 
 
 def detach(optimizer: _Same) -> _Same:
-    if hook := Hook.find(support.unwrapped(optimizer)):
+    if hook := Hook.find(support.checked_optimizer(optimizer)):
         if hook.is_claimed:
             raise RuntimeError(
                 "This optimizer is being watched. Call detach after the `with` block or "
@@ -40,7 +40,7 @@ def detach(optimizer: _Same) -> _Same:
 
 def prepare(optimizer: object, chain: Chain, model: object) -> Hook:
     """Hook the optimizer, unless `chain` could not run on it."""
-    inner, module = support.unwrapped(optimizer), support.checked_model(model)
+    inner, module = support.checked_optimizer(optimizer), support.checked_model(model)
     if isinstance(inner, torch.optim.LBFGS) and any(isinstance(s, Accumulate) for s in chain):
         raise NotImplementedError(
             "AccumGradOptimizer cannot wrap LBFGS, which asks for new gradients within one step. "

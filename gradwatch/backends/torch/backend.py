@@ -84,6 +84,10 @@ class TorchBackend:
     def names(self) -> Mapping[str, Tensor]:
         return self._hook.names
 
+    @property
+    def chain(self) -> Chain:
+        return self._hook.pipeline.chain
+
     def start(self, detail_every: int) -> None:
         self._journal = Journal(detail_every)
         info, count = support.describe(self.optimizer), self.iterations()

@@ -31,8 +31,8 @@ def inner(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
-def unwrapped(optimizer: Optimizer) -> Optimizer:
-    """`inner`, unless that cannot be watched."""
+def checked_optimizer(optimizer: Optimizer) -> Optimizer:
+    """The `inner` one. This raises if it cannot be watched."""
     optimizer = inner(optimizer)
     if _package(optimizer) == "deepspeed" and not isinstance(optimizer, Optimizer):
         raise deepspeed_refusal()

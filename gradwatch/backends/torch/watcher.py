@@ -40,7 +40,7 @@ class Watcher(watcher.Watcher):
     ) -> None:
         super().__init__(folder, options)
         support.checked_model(model)
-        support.unwrapped(optimizer)
+        support.checked_optimizer(optimizer)
         support.checked_scaler(scaler)
         self._optimizer, self._model, self._scaler = optimizer, model, scaler
 

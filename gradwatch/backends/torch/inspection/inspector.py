@@ -12,7 +12,7 @@ from gradwatch.backends.torch.inspection.probes.probing import Probing
 from gradwatch.backends.torch.inspection.replay.latch import Latch
 from gradwatch.backends.torch.inspection.rerun.calls import STUDIED_CALLS, Call, Step
 from gradwatch.backends.torch.inspection.rerun.reach import Reach
-from gradwatch.backends.torch.inspection.scene import Scene, chain_of
+from gradwatch.backends.torch.inspection.scene import Scene
 from gradwatch.backends.torch.inspection.sites import run_step
 from gradwatch.chain.problems import warn
 from gradwatch.events.inspections import Cut, Probe
@@ -104,7 +104,7 @@ class Inspector:
         return sum(backend.calls() for backend in self._backends)
 
     def _scene(self, step: Step, args: Any, kwargs: Any) -> Scene:
-        own = [(b.model, b.optimizer, chain_of(b)) for b in self._backends]
+        own = [(b.model, b.optimizer, b.chain) for b in self._backends]
         reach = Reach([step.function, *step.uses, args, kwargs, own], list(step.changes))
         return Scene(self._backends, reach)
 

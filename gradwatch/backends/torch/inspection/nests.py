@@ -14,11 +14,12 @@ from gradwatch.events.block import Records
 
 # A longer list is no part of a batch's structure, and a deeper one may hold itself.
 _LONGEST, _DEEPEST = 1024, 8
+_ARRAYS = (torch.Tensor, np.ndarray)
 
 
 def mapped(change: Callable[[Any], Any], nest: Any, depth: int = _DEEPEST) -> Any:
     """A copy of the containers, with `change` applied to arrays and to tensors but parameters."""
-    if isinstance(nest, torch.Tensor | np.ndarray):
+    if isinstance(nest, _ARRAYS):
         return nest if isinstance(nest, torch.nn.Parameter) else change(nest)
     if not depth or (isinstance(nest, tuple | list | dict) and len(nest) > _LONGEST):
         return nest

@@ -8,8 +8,6 @@ from torch.nn import Module
 from gradwatch.backends.torch.backend import TorchBackend
 from gradwatch.backends.torch.inspection.rerun.reach import Reach
 from gradwatch.backends.torch.names import module_paths
-from gradwatch.backends.torch.step.hook import Hook
-from gradwatch.chain.advice import Chain
 
 # Outside training they run a fused kernel, unless something listens.
 _FUSED = (
@@ -52,8 +50,3 @@ class Scene:
             for own in (module.named_parameters, module.named_buffers)
             for name, tensor in own(recurse=False)
         }
-
-
-def chain_of(backend: TorchBackend) -> Chain:
-    hook = Hook.find(backend.optimizer)
-    return hook.pipeline.chain if hook else ()

@@ -21,7 +21,10 @@ _COUNTS = ("count", "rare_count")
 def totals(
     vectors: Sequence[Tensor], stats: Sequence[Stat], scale: Tensor | None, *, is_finite: bool
 ) -> Tensor:
-    """[vectors, stats], of vectors of one size divided by `scale`. Some are known to be finite."""
+    """[vectors, stats], of vectors of one size divided by `scale`.
+
+    If they are known to be finite, the pass that counts NaN and Inf is spared.
+    """
     first = vectors[0]
     wide, found = tensors.widest(first.device), {}
     has_quick_norms = not tensors.is_on_host(first) and wide == torch.float64

@@ -9,7 +9,7 @@ from gradwatch.backends.torch.stats import tensors
 
 
 class Marks:
-    """It holds no gradient, which `zero_grad` must be able to free.
+    """The gradients' versions, but not the gradients, which `zero_grad` must be able to free.
 
     A tensor's version misses a change through `.data` or NumPy, and a seal on its memory does not.
     Only a CPU's gradients get one: CUDA's allocator would ignore `record_stream` on theirs.
@@ -21,11 +21,11 @@ class Marks:
         self._is_sealed = all(map(tensors.is_on_host, present)) and internals.seal_each(present)
 
     def show_change(self, gradients: Collection[Tensor | None]) -> bool:
-        """`GradScaler.unscale_` is none."""
+        """Whether one was replaced or changed in place. `GradScaler.unscale_` does not show."""
         return _versions(gradients) != self._versions
 
     def prove_no_write(self, gradients: Collection[Tensor | None]) -> bool:
-        """Of gradients that show no change. This breaks the seals, so no optimizer meets one."""
+        """Whether all seals are intact. This removes them, so that no optimizer meets one."""
         return self._is_sealed and internals.unseal_each([g for g in gradients if g is not None])
 
 

@@ -54,6 +54,7 @@ class _Raw:
     marks: Marks
     learning_rate: Tensor | float
     loss_scale: Tensor | None = None
+    # Whether the loss scaler has been asked to step since.
     was_offered: Callable[[], bool] = lambda: False
 
 
@@ -178,7 +179,7 @@ class StepObserver:
         return torch.nan if rate is None else rate
 
     def _keep_if_failed(self, entry: Entry, loss_scale: Tensor | None) -> None:
-        """Overflow is how a loss scaler finds its scale."""
+        """An overflow is no failure while the loss scaler can still lower its scale."""
         if self.latch and self.latch.is_armed:
             with self.harmless:
                 failure = entry.failure()

@@ -82,13 +82,15 @@ class Pipeline:
 
         `overflow` is a tensor where a fused optimizer skips such a step by itself.
         """
+        if not self.chain:
+            return Decision(Outcome.OVERFLOW if overflow is True else Outcome.APPLIED, grads)
         if self._must_know_overflow:
             overflow = bool(overflow)
         held = self.guard.is_holding
         decision, usable = Decision(Outcome.APPLIED, grads), not (held or overflow is True)
         counts = usable
         failed: list[tuple[int, Gradients]] = []
-        grads = handed = grads.unscaled() if self.chain else grads
+        grads = handed = grads.unscaled()
         for index, (processor, stage) in enumerate(zip(self.chain, self._plan, strict=True)):
             if entry:
                 entry.before_stage(index, processor, stage, grads)
@@ -126,7 +128,7 @@ class Pipeline:
             )
         if failed:
             self.guard.report(failed, entry)
-        if self.chain and decision.outcome == Outcome.APPLIED:
+        if decision.outcome == Outcome.APPLIED:
             decision.rescaled = self._rescaled(grads.present, grads.variables)
         return decision
 

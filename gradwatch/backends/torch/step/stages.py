@@ -78,6 +78,7 @@ class Accumulator:
 
     @property
     def lacks_one(self) -> bool:
+        """Whether the next gradients complete the total."""
         return self._count + 1 == self._stage.niter
 
     def add(self, grads: Gradients) -> Gradients | None:

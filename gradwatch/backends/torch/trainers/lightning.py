@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
@@ -22,10 +21,8 @@ from gradwatch.recording.measuring.user_stage import UserStage
 
 Trainer = Any
 # Lightning comes under two names, and each takes only callbacks of its own class.
-_PACKAGES = [name for name in ("lightning", "pytorch_lightning") if find_spec(name)] or [
-    "lightning"
-]
-_BASES: list[Any] = [import_module(name).Callback for name in _PACKAGES]
+_PACKAGES = [name for name in ("lightning", "pytorch_lightning") if find_spec(name)]
+_BASES: list[Any] = [import_module(name).Callback for name in _PACKAGES or ["lightning"]]
 
 
 class GradWatch(TrainerCallback, *_BASES):  # type: ignore[misc]
@@ -45,8 +42,7 @@ class GradWatch(TrainerCallback, *_BASES):  # type: ignore[misc]
         self._scaler = support.checked_scaler(getattr(trainer.precision_plugin, "scaler", None))
         self._loss = None
         fitting = self._begin(trainer.optimizers, pl_module, self._scaler, trainer.global_step)
-        package = next(sys.modules[name] for name in _PACKAGES)
-        fitting.describe({"lightning": package.__version__})
+        fitting.describe({"lightning": import_module(_PACKAGES[0]).__version__})
         if clip := _own_clip(trainer, pl_module):
             fitting.backends[0].user_stage = UserStage(declared=True, clip=clip)
         fitting.inspect(trainer.strategy, "training_step", _step(trainer, pl_module, self._scaler))
@@ -64,11 +60,9 @@ class GradWatch(TrainerCallback, *_BASES):  # type: ignore[misc]
             fitting.epoch, fitting.batch = trainer.current_epoch, batch_idx
             is_last = trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches
             ends = is_last and trainer.current_epoch + 1 == trainer.max_epochs
-            fitting.expect(
-                more=not is_last and (batch_idx + 1) % trainer.accumulate_grad_batches > 0,
-                last=ends
-                or 0 <= trainer.max_steps <= trainer.global_step + len(trainer.optimizers),
-            )
+            ends = ends or 0 <= trainer.max_steps <= trainer.global_step + len(trainer.optimizers)
+            more = not is_last and (batch_idx + 1) % trainer.accumulate_grad_batches > 0
+            fitting.expect(more=more, last=ends)
 
     def on_before_backward(self, trainer: Trainer, pl_module: Module, loss: Tensor) -> None:
         """This loss is divided by the accumulation already, and multiplied by the loss scale."""

@@ -28,9 +28,9 @@ def first_rows(tensor: torch.Tensor, most: int = _MOST_ON_HOST) -> torch.Tensor:
 
 
 def summary_of(array: Any) -> Values:
-    tensor = local(array.detach()) if isinstance(array, torch.Tensor) else None
-    if tensor is None:
+    if not isinstance(array, torch.Tensor):
         return summarise(array)
+    tensor = local(array.detach())
     if tensor.layout != torch.strided or tensor.is_nested:
         return Values((), str(tensor.dtype).removeprefix("torch."))
     return summarise(to_numpy(first_rows(tensor)), tuple(tensor.shape))
@@ -91,10 +91,9 @@ def own_weight(module: Module, mixing: Collection[torch.Tensor], units: int) -> 
         return {}
     weight = max(own, key=lambda p: (p in mixing, p.ndim, p is own[0]))
     fan_in = 1
-    if weight.ndim > 1 and (weight in mixing or isinstance(module, _RECURRENT)):
-        is_transposed = weight.shape[0] != units == weight.shape[1] and not activation_within(
-            module
-        )
+    is_recurrent = isinstance(module, _RECURRENT)
+    if weight.ndim > 1 and (weight in mixing or is_recurrent):
+        is_transposed = weight.shape[0] != units == weight.shape[1] and not is_recurrent
         fan_in = weight.numel() // weight.shape[is_transposed]
     found = {"trainable": any(p.requires_grad for p in own), "fan_in": fan_in}
     sample = local(weight.detach()).flatten()[:_WEIGHT_SAMPLE].float()

@@ -16,16 +16,12 @@ def largest_logit(name: str, args: Any, kwargs: Any) -> float | None:
     """None if this call of a function of torch's is no attention."""
     if name == "scaled_dot_product_attention":
         return _of_fused(dict(zip(_FUSED_ARGUMENTS, args, strict=False), **kwargs))
-    if (
-        name != "softmax"
-        or not args
-        or args[0].ndim < 3
-        or args[0].is_nested
-        or not args[0].numel()
-    ):
+    if name != "softmax" or not args:
         return None
-    axis = args[1] if len(args) > 1 else kwargs.get("dim")
-    return float(local(args[0].detach()).max()) if axis in (-1, args[0].ndim - 1) else None
+    logits, axis = args[0], args[1] if len(args) > 1 else kwargs.get("dim")
+    if logits.ndim < 3 or logits.is_nested or not logits.numel():
+        return None
+    return float(local(logits.detach()).max()) if axis in (-1, logits.ndim - 1) else None
 
 
 def _of_fused(given: dict[str, Any]) -> float | None:

@@ -23,6 +23,8 @@ from gradwatch.recording.measuring.summaries import number
 
 # The activations whose units can get stuck.
 _DYING, _FLATTENING = ("relu", "relu6"), ("sigmoid", "tanh")
+# How many inputs a probe summarises.
+MOST_ARRAYS = 8
 
 
 class Layers:
@@ -45,7 +47,8 @@ class Layers:
             for given in tensors_in(args)[:1]:
                 if not (trace := self._traces.of(given)).is_learned and trace not in self._fed:
                     self._fed.add(trace)
-                    self.inputs += [summary_of(given)] * (len(self._fed) <= 8)
+                    if len(self._fed) <= MOST_ARRAYS:
+                        self.inputs.append(summary_of(given))
         return self._traces.now()
 
     def end(self, module: Module, path: str | None, began: int, result: Any) -> None:

@@ -16,15 +16,14 @@ from gradwatch.backends.torch.inspection.nests import arrays_in, local, loss_in,
 from gradwatch.backends.torch.inspection.probes.activations import summary_of
 from gradwatch.backends.torch.inspection.probes.cuts import reached_from
 from gradwatch.backends.torch.inspection.probes.heads import Heads
-from gradwatch.backends.torch.inspection.probes.layers import Layers
+from gradwatch.backends.torch.inspection.probes.layers import MOST_ARRAYS, Layers
 from gradwatch.backends.torch.inspection.probes.traces import Traces
-from gradwatch.backends.torch.inspection.rerun.journal import Stop
+from gradwatch.backends.torch.inspection.rerun.undo import Stop
 from gradwatch.backends.torch.inspection.scene import Scene
 from gradwatch.backends.torch.inspection.sites import frames
 from gradwatch.events.inspections import Origin, Probe
 
 _SCALER = inspect.getfile(torch.amp.GradScaler)
-_MOST_ARRAYS = 8
 # So many frames reach past the listeners, to the caller of a function.
 _NEAR = 12
 
@@ -85,11 +84,11 @@ class Prober(Listener):
 
     def _probe(self, batch: Any) -> Probe:
         heads = self._heads.given(self._loss)
-        arrays = arrays_in(batch)[:_MOST_ARRAYS]
+        arrays = arrays_in(batch)[:MOST_ARRAYS]
         inputs = self._layers.inputs or [summary_of(array) for array in arrays[:1]]
         return Probe(
             0,
-            tuple(inputs[:_MOST_ARRAYS]),
+            tuple(inputs),
             () if heads else tuple(map(summary_of, arrays[1:])),
             self._layers.given({trace.order for _, trace, _ in self._heads.found}),
             heads,

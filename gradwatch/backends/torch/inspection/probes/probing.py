@@ -15,8 +15,8 @@ from gradwatch.backends.torch.inspection.nests import local
 from gradwatch.backends.torch.inspection.probes.cuts import cuts_of
 from gradwatch.backends.torch.inspection.probes.prober import Prober
 from gradwatch.backends.torch.inspection.rerun.calls import Call
-from gradwatch.backends.torch.inspection.rerun.journal import Journal, Stop
 from gradwatch.backends.torch.inspection.rerun.sandbox import undone
+from gradwatch.backends.torch.inspection.rerun.undo import Stop, UndoLog
 from gradwatch.backends.torch.inspection.scene import Scene
 from gradwatch.backends.torch.inspection.sites import run_step
 from gradwatch.events.inspections import Cut, Probe
@@ -86,13 +86,13 @@ class Probing:
         """It holds the layers up to whatever must not run twice."""
         if scene.reach.obstacle or not call.is_intact:
             return
-        prober, journal, result = Prober(scene, is_real=False), Journal(), None
+        prober, undo_log, result = Prober(scene, is_real=False), UndoLog(), None
         try:
-            with contextlib.suppress(Stop), undone(scene.reach, journal, prober, id) as stand_ins:
+            with contextlib.suppress(Stop), undone(scene.reach, undo_log, prober, id) as stand_ins:
                 scene.names |= {
                     new: scene.names[p] for p, new in stand_ins.items() if p in scene.names
                 }
-                result = call.repeat(journal)
+                result = call.repeat(undo_log)
         except Exception as error:  # the real step may well raise the same
             self._taken = call, error
         else:

@@ -16,13 +16,11 @@ from gradwatch.events.inspections import Origin
 _CONVOLUTIONS = [f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)]
 _PRODUCTS = ("linear", "bilinear", "matmul", "mm", "addmm", "bmm", "baddbmm", "einsum")
 _ACTIVATIONS = {
-    **{name: name for name in ("relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu")},
-    **{
-        name: name for name in ("sigmoid", "tanh", "softmax", "log_softmax", "softplus", "softsign")
-    },
-    "hardsigmoid": "hard_sigmoid",
-    "exp": "exponential",
+    *("relu", "relu6", "leaky_relu", "elu", "selu", "gelu", "silu", "softplus", "softsign"),
+    *("sigmoid", "hardsigmoid", "tanh", "softmax", "log_softmax", "exp"),
 }
+# A probe has these under the names that the checks know.
+_RENAMED = {"hardsigmoid": "hard_sigmoid", "exp": "exponential"}
 _CLIPS = {(0, 6): "relu6", (-1, 1): "hard_tanh"}
 _ONLY_MOVE = {
     *("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"),
@@ -108,7 +106,7 @@ class Traces:
         units = _units(name, inputs[0], parents[0].units, output)
         if name in _ONLY_MOVE:
             return replace(parents[0], parameter=None, units=units)
-        activation = _ACTIVATIONS.get(name)
+        activation = _RENAMED.get(name, name) if name in _ACTIVATIONS else None
         if name == "hardtanh":
             activation = _CLIPS.get((*args[1:3], kwargs.get("min_val"), kwargs.get("max_val"))[:2])
         elif name == "log" and parents[0].activation == "softmax":

@@ -9,11 +9,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradwatch.backends.torch import internals
 from gradwatch.backends.torch.inspection.nests import arrays_in, tensors_in
-from gradwatch.backends.torch.inspection.replay import blame, faults, rows
+from gradwatch.backends.torch.inspection.replay import blame, faults, layouts
 from gradwatch.backends.torch.inspection.replay.blame import Birth, Tainted, has_nan, is_finite
 from gradwatch.backends.torch.inspection.replay.ops import Op, Tracer
-from gradwatch.backends.torch.inspection.rerun.journal import (
-    Journal,
+from gradwatch.backends.torch.inspection.rerun.undo import (
+    UndoLog,
     by_name,
     memory_of,
     written_by,
@@ -30,12 +30,12 @@ class _Note:
 
     op: Op
     birth: Birth | None = None
-    layout: rows.Layout | None = None
+    layout: layouts.Layout | None = None
     # Of data that the step takes from elsewhere, perhaps one slice after another.
     is_partly_seen: bool = False
 
 
-class Births(Journal):
+class Births(UndoLog):
     tracer: Tracer
 
     def __init__(self, weights: Collection[torch.Tensor]) -> None:
@@ -50,7 +50,7 @@ class Births(Journal):
     def begin(self, batch: Any) -> None:
         with internals.unobserved():
             arrays = arrays_in(batch)
-            self._size, axes = rows.batch_axes(arrays)
+            self._size, axes = layouts.batch_axes(arrays)
             tensors = [pair for pair in zip(arrays, axes, strict=True) if torch.is_tensor(pair[0])]
             self.batch = [self._from_outside(t, axis, is_data=True).op for t, axis in tensors]
 
@@ -81,7 +81,7 @@ class Births(Journal):
         note = _Note(Op(-1 - is_learned, is_learned=is_learned))
         self._notes[memory_of(tensor)] = note
         if axis is not None and (is_data or not tensor.storage_offset()):
-            note.layout = rows.layout_of(tensor, axis)
+            note.layout = layouts.layout_of(tensor, axis)
         note.is_partly_seen = whole is None and not is_data
         note.birth = _birth_outside(note, tensor if whole is None else whole, is_data=is_data)
         return note
@@ -104,7 +104,7 @@ class Births(Journal):
         placed = [
             (tensor, where)
             for tensor, note in zip(inputs, notes, strict=True)
-            if (where := rows.along(tensor, note.layout))
+            if (where := layouts.along(tensor, note.layout))
         ]
         result = op(*args, **kwargs)
         if "empty" in kind:  # it may hold any bits
@@ -119,7 +119,7 @@ class Births(Journal):
             else:
                 continue
             if note.layout is None:
-                layout = rows.passed_on(kind, arguments, placed, output)
+                layout = layouts.passed_on(kind, arguments, placed, output)
                 is_part = id(output) in before and layout and layout.count != self._size
                 note.layout = None if is_part else layout
             if not is_finite(output):
@@ -143,7 +143,7 @@ def _birth_outside(note: _Note, tensor: torch.Tensor, *, is_data: bool) -> Birth
 
 
 def _birth(
-    op: Op, failure: faults.Failure, source: Birth | None, layout: rows.Layout | None
+    op: Op, failure: faults.Failure, source: Birth | None, layout: layouts.Layout | None
 ) -> Birth:
     if source and not (source.is_meant and failure.has_nan):
         if source.source is not None and not source.rows and op.kind.startswith("index"):
@@ -162,11 +162,11 @@ def _birth(
     return Birth(op, failure.has_nan, found, fault, None, is_meant)
 
 
-def _rows(tensor: torch.Tensor, layout: rows.Layout | None) -> list[int]:
+def _rows(tensor: torch.Tensor, layout: layouts.Layout | None) -> list[int]:
     """Where there is a NaN, an Inf beside it may be a mask's."""
-    if (where := rows.along(tensor, layout)) is None:
+    if (where := layouts.along(tensor, layout)) is None:
         return []
-    return rows.rows_in(tensor.isnan() if has_nan(tensor) else tensor.isinf(), where)
+    return layouts.rows_in(tensor.isnan() if has_nan(tensor) else tensor.isinf(), where)
 
 
 def _outputs(result: Any, written: Sequence[torch.Tensor]) -> list[torch.Tensor]:

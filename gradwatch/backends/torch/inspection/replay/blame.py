@@ -43,11 +43,8 @@ Repeat = Callable[[Collection[torch.Tensor]], torch.Tensor | None]
 def is_finite(tensor: torch.Tensor) -> bool:
     values = internals.stored_values(tensor)
     is_plain = values.layout == torch.strided and not values.is_nested and not values.is_meta
-    if not (
-        is_plain
-        and values.element_size() > 1
-        and (values.is_floating_point() or values.is_complex())
-    ):
+    is_inexact = values.is_floating_point() or values.is_complex()
+    if not (is_plain and is_inexact and values.element_size() > 1):
         return True
     return bool(values.sum().isfinite() or values.isfinite().all())
 

@@ -19,7 +19,7 @@ from gradwatch.backends.torch.inspection.replay.ranks import Ranks
 from gradwatch.backends.torch.inspection.replay.replay import Replay
 from gradwatch.backends.torch.inspection.rerun.calls import Call
 from gradwatch.backends.torch.inspection.rerun.reach import Reach
-from gradwatch.backends.torch.inspection.scene import Scene, chain_of
+from gradwatch.backends.torch.inspection.scene import Scene
 from gradwatch.backends.torch.stats import tensors
 from gradwatch.chain.processors import CheckGradient
 from gradwatch.recording.inspections import Replayed
@@ -67,7 +67,7 @@ class Latch:
         """
         self.is_unprepared, weights = False, reach.parameters
         self._is_sharded = any(map(shards.is_sharded, weights))
-        checks = any(isinstance(s, CheckGradient) for b in self._backends for s in chain_of(b))
+        checks = any(isinstance(s, CheckGradient) for b in self._backends for s in b.chain)
         is_useless = self._shadow or checks or shards.has_peers() or reach.obstacle
         if self.is_armed and not is_useless and shadow.is_affordable(weights):
             self._shadow, self._shadowed = shadow.Shadow(weights), self._names()

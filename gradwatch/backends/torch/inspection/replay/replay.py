@@ -12,13 +12,13 @@ from gradwatch.backends.torch.inspection.nests import arrays_in, loss_in
 from gradwatch.backends.torch.inspection.replay import origins
 from gradwatch.backends.torch.inspection.replay.births import Births
 from gradwatch.backends.torch.inspection.replay.blame import Birth, is_finite
+from gradwatch.backends.torch.inspection.replay.layouts import batch_axes
 from gradwatch.backends.torch.inspection.replay.ops import Op, Tracer, ancestors
 from gradwatch.backends.torch.inspection.replay.origins import Verdict
-from gradwatch.backends.torch.inspection.replay.rows import batch_axes
 from gradwatch.backends.torch.inspection.rerun.calls import Call
-from gradwatch.backends.torch.inspection.rerun.journal import Refusal, Stop
 from gradwatch.backends.torch.inspection.rerun.sandbox import undone
-from gradwatch.backends.torch.inspection.scene import Scene, chain_of
+from gradwatch.backends.torch.inspection.rerun.undo import Refusal, Stop
+from gradwatch.backends.torch.inspection.scene import Scene
 from gradwatch.backends.torch.stats.gradients import Gradients
 from gradwatch.chain.plan import make_plan
 from gradwatch.chain.running import run_stage
@@ -33,7 +33,7 @@ _FINITE = unknown(
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     origin: Origin
     # The call in which it was born, or else the last.
     call: Call
@@ -55,7 +55,7 @@ class Replay:
         self._verdict: Verdict | None = None
         self._passes = 0
 
-    def run(self, calls: Sequence[Call]) -> Finding:
+    def run(self, calls: Sequence[Call]) -> Diagnosis:
         call = calls[-1]
         try:
             with undone(
@@ -67,12 +67,12 @@ class Replay:
                     self._repeat(call)
                 self._judge_update()
         except Refusal as refusal:
-            return Finding(unknown(f"the step cannot be replayed: {refusal}"), call)
+            return Diagnosis(unknown(f"the step cannot be replayed: {refusal}"), call)
         except torch.OutOfMemoryError:
-            return Finding(unknown("the step cannot be replayed: it needs too much memory"), call)
+            return Diagnosis(unknown("the step cannot be replayed: it needs too much memory"), call)
         except Stop:
             pass
-        found = self._finding(call)
+        found = self._diagnosis(call)
         if len(calls) == 1 or not self._verdict or found.origin.where in ("weights", "chain"):
             return found
         place = f"That batch is number {calls.index(call) + 1} of those that the step accumulates."
@@ -111,7 +111,7 @@ class Replay:
         if self._failed is None:
             return
         self._judge(self._gradients(), is_in_loss=False, stage="" if self._passes else None)
-        chain, trained = chain_of(self._failed), self._parameters
+        chain, trained = self._failed.chain, self._parameters
         with torch.no_grad():
             grads = Gradients.measure(trained, {name: p.grad for name, p in trained.items()})
             for processor, stage in zip(chain, make_plan(chain, list(trained)), strict=True):
@@ -131,22 +131,22 @@ class Replay:
             self._verdict = Verdict(first, is_in_loss, stage)
             raise Stop
 
-    def _finding(self, call: Call) -> Finding:
+    def _diagnosis(self, call: Call) -> Diagnosis:
         arrays = arrays_in(call.batch)
         if any(array.ndim for array in arrays) and not batch_axes(arrays)[0]:
-            return Finding(empty_batch(), call)
+            return Diagnosis(empty_batch(), call)
         if (verdict := self._verdict) is None:
-            return Finding(_FINITE, call)
+            return Diagnosis(_FINITE, call)
         birth, in_model = verdict.birth, ancestors(self._outputs)
         if birth.source is None:
-            return Finding(origins.of_op(verdict, in_model), call, self._broken_elsewhere())
+            return Diagnosis(origins.of_op(verdict, in_model), call, self._broken_elsewhere())
         if (weight := self._births.weight_of(birth.source)) is not None:
             is_watched = weight in self._scene.names
-            return Finding(
+            return Diagnosis(
                 origins.of_weight(*self._weights[weight], is_watched=is_watched), call, weight
             )
         origin = origins.of_data(verdict, is_input=self._is_input(birth, in_model))
-        return Finding(origin, call, self._broken_elsewhere())
+        return Diagnosis(origin, call, self._broken_elsewhere())
 
     def _is_input(self, birth: Birth, in_model: set[Op]) -> bool:
         """With no module to go by, the first tensor is."""

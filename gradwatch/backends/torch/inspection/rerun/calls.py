@@ -10,7 +10,6 @@ import torch
 
 from gradwatch.backends.torch import internals
 from gradwatch.backends.torch.inspection.nests import mapped, to_numpy
-from gradwatch.backends.torch.inspection.rerun.journal import Journal
 from gradwatch.backends.torch.inspection.rerun.randomness import (
     Generator,
     drawn_from,
@@ -26,6 +25,7 @@ from gradwatch.backends.torch.inspection.rerun.state import (
     Switches,
     restore,
 )
+from gradwatch.backends.torch.inspection.rerun.undo import UndoLog
 from gradwatch.backends.torch.inspection.sites import run_step
 
 # The first call may set things up, so the second shows what every call changes.
@@ -121,12 +121,12 @@ class Call:
     def in_numpy(self) -> Any:
         return mapped(to_numpy, self.batch)
 
-    def repeat(self, journal: Journal, on_batch: Callable[[Any], object] = id) -> Any:
+    def repeat(self, undo_log: UndoLog, on_batch: Callable[[Any], object] = id) -> Any:
         """Only within `undone`. `on_batch` is shown the copy of the batch that the step gets."""
         with contextlib.ExitStack() as stack:
             with internals.unobserved():
                 args, kwargs = mapped(_copy, (self.args, self.kwargs))
-                journal.remember(self.step.save())
+                undo_log.remember(self.step.save())
                 restore(self._state)
             on_batch(self._batch_in(args, kwargs))
             stack.enter_context(self.step.quietly())

@@ -92,7 +92,8 @@ class Reach:
             return []
         if isinstance(thing, ModuleType):
             file = vars(thing).get("__file__")
-            self._objects += [thing] * bool(file and is_users(file))
+            if file and is_users(file):
+                self._objects.append(thing)
             return []
         is_plain = isinstance(thing, SimpleNamespace | Namespace) or _is_users_class(type(thing))
         if (is_plain or isinstance(thing, _STATEFUL)) and hasattr(thing, "__dict__"):

@@ -11,7 +11,6 @@ import torch
 from gradwatch.backends.torch import internals
 from gradwatch.backends.torch.inspection.listening import Listener
 from gradwatch.backends.torch.inspection.nests import mapped
-from gradwatch.backends.torch.inspection.rerun.journal import Journal, Refusal
 from gradwatch.backends.torch.inspection.rerun.randomness import (
     generators_of_torch,
     other_generators,
@@ -19,6 +18,7 @@ from gradwatch.backends.torch.inspection.rerun.randomness import (
 )
 from gradwatch.backends.torch.inspection.rerun.reach import Reach
 from gradwatch.backends.torch.inspection.rerun.state import Snapshot, restore
+from gradwatch.backends.torch.inspection.rerun.undo import Refusal, UndoLog
 from gradwatch.backends.torch.pausing import paused
 
 StandIns = dict[torch.Tensor, torch.Tensor]
@@ -27,7 +27,7 @@ StandIns = dict[torch.Tensor, torch.Tensor]
 @contextlib.contextmanager
 def undone(
     reach: Reach,
-    journal: Journal,
+    undo_log: UndoLog,
     listener: Listener,
     on_update: Callable[[torch.optim.Optimizer], object],
 ) -> Iterator[StandIns]:
@@ -41,9 +41,9 @@ def undone(
         stack.enter_context(paused())
         stack.callback(restore, states_of(generators_of_torch(reach) + other_generators(reach)))
         stack.callback(Snapshot(reach).restore)
-        stack.callback(journal.undo)
+        stack.callback(undo_log.undo)
         for parameter in reach.parameters:
-            journal.set_aside(parameter)
+            undo_log.set_aside(parameter)
         for optimizer in reach.all(torch.optim.Optimizer):
             vars(optimizer)["step"] = _in_place_of_step(optimizer, on_update)
         for scaler in reach.all(torch.amp.GradScaler):
@@ -57,7 +57,7 @@ def undone(
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
-        stack.enter_context(journal)
+        stack.enter_context(undo_log)
         stack.enter_context(listener.listening(alone=True))
         yield stand_ins
 

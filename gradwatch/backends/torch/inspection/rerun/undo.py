@@ -25,7 +25,7 @@ class Refusal(Stop):
     """Its text says why the step cannot go on."""
 
 
-class Journal(internals.DispatchMode):  # type: ignore[misc]
+class UndoLog(internals.DispatchMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._deadline = time.monotonic() + SECONDS
