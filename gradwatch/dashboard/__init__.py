@@ -1,9 +1,11 @@
 """What runs behind the pages in `app/`. Read `server` first.
 
-`server` listens, `front` answers the browser while Python still loads, and `pages` sets Streamlit
-up. `library` lists and opens the runs that it may read, `prefetch` fills the caches while the
-browser is busy, and `summaries` keeps a row for each run. `child` runs all that in a process of its
-own, which `notebook` shows in a cell.
+`server` listens, `front` answers the browser while Python still loads, `plotly_js` lightens its
+largest script, and `pages` sets Streamlit up.
+
+`library` lists and opens the runs that it may read, `prefetch` fills the caches while the browser
+is busy, and `summaries` keeps a row for each run. `child` runs all that in a process of its own,
+which `notebook` shows in a cell.
 """
 
 import threading

@@ -7,11 +7,14 @@ import asyncio
 import importlib.util
 import json
 import re
+import zlib
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from string import Template
 from typing import Any
+
+from gradwatch.dashboard.plotly_js import trimmed
 
 Message = Any
 Receive = Callable[[], Awaitable[Message]]
@@ -21,14 +24,14 @@ App = Callable[[Message, Receive, Send], Awaitable[None]]
 _HEALTH = "/_stcore/health"
 _PAGE = re.compile("/[a-z-]*")
 _TYPES = {".js": "text/javascript", ".css": "text/css", ".woff2": "font/woff2"}
+# A static file's name holds a hash of its contents.
+_FOR_EVER = "immutable, max-age=31536000"
 # Streamlit would fetch the script of each element only when a page first shows one.
 _FIRST_PAGE = (
     *("PlotlyChart", "Html", "PageLink", "Selectbox", "Checkbox", "TextInput", "BidiComponent"),
     *("Spinner", "DownloadButton"),
 )
 _OTHER_PAGES = ("DataFrame", "Progress", "Multiselect", "NumberInput", "Button")
-# Chrome then compiles the whole script on another thread, and not bit by bit on the page's own.
-_COMPILE_AHEAD = b"//# allFunctionsCalledOnLoad\n"
 # Without a GPU, the pulse of the grey placeholders would take half a core from the start.
 _HEAD = Template("""
 <style>[data-testid$$=Skeleton], [data-testid$$=Skeleton] * { animation: none !important; }</style>
@@ -68,11 +71,11 @@ class Front:
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         path = scope["path"] if scope.get("method") == "GET" else ""
-        if file := self._files.get(path):
-            is_plotly = file.match("PlotlyChart.*.js")
-            body = _COMPILE_AHEAD * is_plotly + file.read_bytes()
-            # Its name holds a hash of its contents.
-            await _reply(send, body, _TYPES[file.suffix], "immutable, max-age=31536000")
+        file = self._files.get(path)
+        if file and file.match("PlotlyChart.*.js"):
+            await _reply_if_changed(scope, send, trimmed(file.read_bytes()))
+        elif file:
+            await _reply(send, file.read_bytes(), _TYPES[file.suffix], _FOR_EVER)
         elif _PAGE.fullmatch(path):
             await _reply(send, self._page, "text/html; charset=utf-8", "no-cache")
         elif path == _HEALTH and not self.streamlit.done():
@@ -86,10 +89,20 @@ class Front:
         return [f".{path}" for path in found if path.endswith(".js")]
 
 
-async def _reply(send: Send, body: bytes, kind: str, caching: str) -> None:
+async def _reply_if_changed(scope: Message, send: Send, script: bytes) -> None:
+    """The browser must ask each time, or another Streamlit app on this port would get our copy."""
+    etag = f'"gradwatch-{zlib.crc32(script)}"'
+    is_held = (b"if-none-match", etag.encode()) in scope["headers"]
+    body, status = (b"", 304) if is_held else (script, 200)
+    await _reply(send, body, _TYPES[".js"], "no-cache", status, etag=etag)
+
+
+async def _reply(
+    send: Send, body: bytes, kind: str, caching: str, status: int = 200, **more: str
+) -> None:
     fields = {"content-type": kind, "content-length": str(len(body)), "cache-control": caching}
-    headers = [(name.encode(), value.encode()) for name, value in fields.items()]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    headers = [(name.encode(), value.encode()) for name, value in (fields | more).items()]
+    await send({"type": "http.response.start", "status": status, "headers": headers})
     await send({"type": "http.response.body", "body": body})
 
 

@@ -31,6 +31,8 @@ def serve(
         signal.signal(sign, lambda *_: os._exit(0))
     # Imports make much that lasts, and little garbage.
     gc.disable()
+    # Nothing here multiplies matrices, and NumPy's idle threads would spin while it loads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Each piece of a reply waits this long for a busy thread.
     sys.setswitchinterval(0.001)
 

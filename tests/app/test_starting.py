@@ -1,12 +1,15 @@
 """The ways to start the dashboard, and the places that it can be started on."""
 
+import re
 import shutil
 from pathlib import Path
 
+import plotly.graph_objects as go
 import s3fs
 from moto.server import ThreadedMotoServer
 from playwright.sync_api import expect
 
+from gradwatch import charts
 from gradwatch.dashboard.server import LOOPBACK, choose_port
 from tests.app.visitor import PAGES, started, visiting
 from tests.charts.test_layers import write_probes
@@ -29,6 +32,21 @@ def test_streamlit_run_opens_on_the_sample_runs(page, tmp_path):
         for title in list(PAGES)[1:]:
             visitor.go_to(title)
             expect(visitor.main.locator(".main-svg").first).to_be_visible()
+
+
+def test_plotly_holds_the_traces_of_our_charts_and_is_not_cached_for_other_apps(visitor, folder):
+    Attempt(folder).phase(steady())
+    visitor.open(run=folder.name)
+    visitor.traces("global-norm")
+    sources = "".join(file.read_text() for file in Path(charts.__file__).parent.rglob("*.py"))
+    used = set(re.findall(r'"type": "(\w+)"', sources)) & set(go.layout.template.Data())
+    assert set(visitor.page.evaluate("Object.keys(Plotly.PlotSchema.get().traces)")) == used
+
+    script = visitor.page.locator("link[href*=PlotlyChart]").first.evaluate("link => link.href")
+    headers = visitor.page.request.get(script).headers
+    assert headers["cache-control"] == "no-cache"
+    again = visitor.page.request.get(script, headers={"if-none-match": headers["etag"]})
+    assert again.status == 304
 
 
 def test_a_missing_and_then_empty_folder_is_followed_until_it_gains_a_run(page, tmp_path):

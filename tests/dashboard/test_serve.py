@@ -22,6 +22,7 @@ from gradwatch.dashboard import prefetch, server
 from gradwatch.dashboard.child import running_dashboard
 from gradwatch.dashboard.front import Front
 from gradwatch.dashboard.library import Library, OutsideError
+from gradwatch.dashboard.plotly_js import trimmed
 from tests.app.browser import browser_for_tests
 from tests.app.visitor import Visitor, started
 from tests.synthetic import steady, write_run
@@ -74,19 +75,26 @@ def test_the_page_and_its_scripts_are_served_before_streamlit_has_loaded():
         replies.append(message.get("body"))
 
     async def get(path):
-        request = front({"method": "GET", "path": path}, None, keep)
+        request = front({"method": "GET", "path": path, "headers": []}, None, keep)
         await asyncio.wait_for(request, 0.1)
         return replies[-1]
 
     page = asyncio.run(get("/variables")).decode()
-    plotly = re.search(r'"\.(/static/js/Plotly.*?)"', page)[1]
+    script = re.search(r'"\.(/static/js/Selectbox.*?)"', page)[1]
     folder = Path(importlib.util.find_spec("streamlit").origin).with_name("static")
-    assert asyncio.run(get(plotly)).endswith((folder / plotly[1:]).read_bytes())
+    assert asyncio.run(get(script)) == (folder / script[1:]).read_bytes()
     # All else is for Streamlit to answer, and one who gives up waiting harms no other.
     with pytest.raises(TimeoutError):
         asyncio.run(get("/static/js/../../../config.py"))
     front.streamlit.set_result(lambda scope, receive, send: send({"body": scope["path"]}))
     assert asyncio.run(get("/_stcore/health")) == "/_stcore/health"
+
+
+@pytest.mark.parametrize("renamed", [b"lib/heatmap.js", b"lib/index.js", b".register("])
+def test_a_plotly_that_is_laid_out_otherwise_is_left_whole(renamed):
+    folder = Path(importlib.util.find_spec("streamlit").origin).with_name("static")
+    script = next(folder.rglob("PlotlyChart.*.js")).read_bytes().replace(renamed, b"other")
+    assert trimmed(script) == script
 
 
 def stall_a_download(port, browser):

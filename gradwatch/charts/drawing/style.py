@@ -75,7 +75,10 @@ def figure(
     margin: Spec | None = None,
     **layout: Any,
 ) -> go.Figure:
-    """Every chart is made here, so that each has the template and says how to read it."""
+    """Every chart is made here, so that each has the template and says how to read it.
+
+    The dashboard can draw only scatter traces and heatmaps: see `dashboard/plotly_js.py`.
+    """
     margin = _MARGIN | (margin or {})
     common = {
         "template": _TEMPLATE,
