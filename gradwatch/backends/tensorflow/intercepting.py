@@ -2,6 +2,7 @@
 
 import contextlib
 import types
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -25,6 +26,7 @@ from gradwatch.backends.tensorflow.step.step import Step
 from gradwatch.chain.problems import listing
 
 _DIVERSION: ContextVar[Callable[[Layout, Gradients], None] | None] = ContextVar("to", default=None)
+_DRAFTS: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
 
 
 @contextlib.contextmanager
@@ -35,6 +37,26 @@ def diverted(instead: Callable[[Layout, Gradients], None]) -> Iterator[None]:
         yield
     finally:
         _DIVERSION.reset(token)
+
+
+@contextlib.contextmanager
+def noting_drafts() -> Iterator[None]:
+    """Inside a trace for `get_concrete_function`, which traces again if this makes a variable."""
+    graph = tf.compat.v1.get_default_graph()
+
+    def note(create: Callable[..., tf.Variable], **options: Any) -> tf.Variable:
+        variable = create(**options)
+        if tf.compat.v1.get_default_graph() is graph and internals.forces_a_retrace(variable):
+            _DRAFTS.add(graph)
+        return variable
+
+    with tf.variable_creator_scope(note):
+        yield
+
+
+def is_draft() -> bool:
+    """Whether the graph that is being traced will never run."""
+    return tf.inside_function() and tf.compat.v1.get_default_graph() in _DRAFTS
 
 
 def interceptor(optimizer: Optimizer, method: str) -> types.MethodType:
@@ -119,6 +141,8 @@ def _step(
         support.check_device(device)
         hook.state = State(device, hook.settings)
     state = hook.state
+    if is_draft() and not hook.chain:  # a user's stage may make variables, and only now
+        return _unrecorded(hook, layout.adapter, call)
     # A graph is built before its session exists, so before anyone can say that they watch.
     records = hook.settings.watched or state.memory.graph is not None
     buffer = state.buffer(layout, names, hook.settings) if records else None

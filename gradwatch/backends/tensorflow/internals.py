@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 from keras.src.backend import Variable as _KerasVariable
 from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.python.eager import context, execute
+from tensorflow.python.eager import context, execute, record
 from tensorflow.python.framework import config, function_def_to_graph, op_callbacks
 from tensorflow.python.ops import control_flow_util
 
@@ -75,6 +75,11 @@ def keeps_order() -> bool:
     return bool(getattr(tf.compat.v1.get_default_graph(), "_add_control_dependencies", False))
 
 
+def off_the_tape() -> contextlib.AbstractContextManager[None]:
+    """A tape that is still open would look for the gradient of each branch and call, and fail."""
+    return record.stop_recording() if record.could_possibly_record() else contextlib.nullcontext()
+
+
 def barrier(tensors: Nested) -> Nested:
     """The same tensors. XLA's optimizations do not look through this."""
     return tf.nest.pack_sequence_as(tensors, xla.optimization_barrier(*tf.nest.flatten(tensors)))
@@ -123,6 +128,11 @@ def unconverted(function: _Function) -> _Function:
 
 def uses_autograph(function: object) -> bool:
     return bool(getattr(function, "_autograph", False))
+
+
+def forces_a_retrace(variable: tf.Variable) -> bool:
+    """Whether a `tf.function` noted its making. If the class is renamed, only time is lost."""
+    return type(variable).__name__ == "UnliftedInitializerVariable"
 
 
 def run_op(kind: str, outputs: int, inputs: Sequence[tf.Tensor], attrs: Sequence[object]) -> Nested:

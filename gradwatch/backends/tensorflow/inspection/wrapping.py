@@ -9,6 +9,7 @@ from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Nested
 from gradwatch.backends.tensorflow.inspection.batches import Program, tensors_in
 from gradwatch.backends.tensorflow.inspection.inspector import Inspector
+from gradwatch.backends.tensorflow.intercepting import is_draft, noting_drafts
 from gradwatch.backends.tensorflow.internals import unconverted
 
 INNER = "_gradwatch_wraps"
@@ -59,9 +60,10 @@ def under_fit(
     @unconverted
     def heard_step(data: Nested) -> Nested:
         inspector.note_specs(program, ((data,), {}))
-        with inspector.listening() as heard:
+        with inspector.listening() as heard, noting_drafts():
             logs = step(data)
-        inspector.remember(heard, tensors_in(data) if tf.inside_function() else [])
+        if not is_draft():
+            inspector.remember(heard, tensors_in(data) if tf.inside_function() else [])
         return logs
 
     inner = tf.function(heard_step, jit_compile=program.xla, autograph=False, reduce_retracing=True)

@@ -9,6 +9,7 @@ from keras import layers
 import gradwatch as gw
 from gradwatch.backends.tensorflow.inspection import activations
 from gradwatch.backends.tensorflow.inspection.probing import Prober
+from gradwatch.backends.tensorflow.step.step import Step
 from tests.backends import models as m
 from tests.backends.tensorflow.inspection.answers import Gain, positive, stack
 
@@ -128,6 +129,13 @@ def test_a_user_who_has_replaced_the_call_of_losses_keeps_theirs(tmp_path, monke
     expected = m.fit(plain, rows=8).history
     assert m.fit(watched, gw.GradWatch(tmp_path), rows=8).history == expected
     assert keras.Loss.__call__ is doubled
+
+
+def test_a_trace_that_only_makes_the_optimizers_variables_is_not_measured(tmp_path, monkeypatch):
+    traces, run = [], Step.run
+    monkeypatch.setattr(Step, "run", lambda step: traces.append(step) or run(step))
+    m.fit(m.single(keras.optimizers.Adam()), gw.GradWatch(tmp_path))
+    assert (len(traces), len(gw.open_run(tmp_path).steps())) == (1, 12)
 
 
 def test_probes_can_be_turned_off(tmp_path):
