@@ -61,7 +61,7 @@ class Guard:
         return both(watched, tf.reduce_any(self._streaks.read_value() >= self._limits))
 
     def judge(self, chained: ChainResult, ignored: Condition) -> Verdict:
-        """`ignored` infos a step that counts neither way: one that overflowed or is held."""
+        """A step that overflowed or is held is `ignored`, and counts neither way."""
         failures, ran = [], []
         for index in self._checks:
             failure = both(chained.reached[index], ~chained.positions[index].finite())
