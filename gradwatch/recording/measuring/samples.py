@@ -14,8 +14,8 @@ from gradwatch.recording.backend import SUMMARY_BUCKETS
 GRADIENT_WIDTH = len(GRADIENT_STATS) + 1 + HISTOGRAM_BINS
 SUMMARY_WIDTH = 4 + SUMMARY_BUCKETS
 
-_FLOAT64_BIAS = 1023
-_FLOAT64_NON_FINITE = 2047
+FLOAT64_BIAS = 1023
+FLOAT64_NON_FINITE = 2047
 # Within this factor of 1, no square that matters to a norm leaves float64's range.
 _SAFE_NORM = 1e140
 
@@ -58,14 +58,14 @@ class Joined:
             return way.reduceat(each, self._starts, dtype=np.float64)
 
     def histograms(self) -> Floats:
-        exponents = (self._elements.view(np.int64) >> 52).astype(np.int16) & _FLOAT64_NON_FINITE
-        finite, count = exponents < _FLOAT64_NON_FINITE, len(self._sizes)
+        exponents = (self._elements.view(np.int64) >> 52).astype(np.int16) & FLOAT64_NON_FINITE
+        finite, count = exponents < FLOAT64_NON_FINITE, len(self._sizes)
         top = np.maximum.reduceat(exponents * finite, self._starts)
         bins = (exponents - (top - HISTOGRAM_BINS + 1).repeat(self._sizes)).clip(1, None)
         places = (np.arange(count) * HISTOGRAM_BINS).repeat(self._sizes) + bins * (exponents > 0)
         counted = places if finite.all() else places[finite]
         counts = np.bincount(counted, minlength=count * HISTOGRAM_BINS)
-        return np.column_stack([top - (_FLOAT64_BIAS - 1.0), counts.reshape(count, -1)])
+        return np.column_stack([top - (FLOAT64_BIAS - 1.0), counts.reshape(count, -1)])
 
     def _norms(self) -> Floats:
         norms: Floats = np.sqrt(np.add.reduceat(np.square(self._elements), self._starts))

@@ -1,10 +1,12 @@
 """What would make a GPU wait. The times themselves are in `make bench`."""
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import gradwatch as gw
+from gradwatch.backends.tensorflow.gradients.bundles import map_by_shape
 from gradwatch.backends.tensorflow.gradients.tensors import branch
 from gradwatch.backends.tensorflow.stats import sizes
 from gradwatch.recording import drain
@@ -85,6 +87,40 @@ def test_the_graph_grows_in_step_with_the_variables(tmp_path, monkeypatch, modes
 
     few, some, many = map(edges, (10, 20, 30))
     assert many - some == some - few
+
+
+def test_a_shape_that_comes_again_is_traced_once():
+    traced = []
+
+    def row_sums(matrix):
+        traced.append(matrix.shape.as_list())
+        return tf.reduce_sum(matrix, 1)
+
+    matrices = [np.full((1, width), i, "float32") for i, width in enumerate((3, 5, 3, 3))]
+    step = tf.function(lambda tensors: map_by_shape(row_sums, tensors))
+    assert np.ravel(step(list(map(tf.constant, matrices)))).tolist() == [0, 5, 6, 9]
+    assert sorted(traced) == [[1, 3], [1, 5]]
+
+
+def test_an_update_inside_an_open_tape_is_recorded(tmp_path):
+    weights, optimizer = (
+        [tf.Variable(tf.fill([800, 800], x)) for x in (1.0, 2.0)],
+        keras.optimizers.SGD(),
+    )
+
+    gw.apply_grad_processors(optimizer, [gw.CheckGradient()])
+
+    @tf.function(jit_compile=True)
+    def step():
+        with tf.GradientTape(persistent=True) as tape:
+            loss = tf.add_n([tf.nn.l2_loss(weight) for weight in weights])
+            optimizer.apply(tape.gradient(loss, weights), weights)
+
+    with gw.watch(tmp_path, optimizer, verbose=False):
+        step()
+    stats = gw.open_run(tmp_path).stats()
+    assert stats.norm.tolist() == pytest.approx([800, 1600])
+    assert stats.max_abs.tolist() == [1, 2]
 
 
 def test_a_variable_adds_one_op_to_a_usual_step(tmp_path):

@@ -125,7 +125,7 @@ class Buffer:
             return tf.concat([stamp, *(tf.reshape(part, [-1]) for part in parts)], 0)
 
         def after_update(facts: Mapping[str, object]) -> Effects:
-            start = tf.stack([_as_float64(facts[name]) for name in _FACTS])
+            start = tf.stack([_fact(facts[name]) for name in _FACTS])
             if every_step:
                 pushed = self._details.push(measure(), is_detail)
             else:
@@ -172,7 +172,8 @@ class Buffer:
         )
 
 
-def _as_float64(value: object) -> tf.Tensor:
+def _fact(value: object) -> tf.Tensor:
+    """As float64, with NaN for None."""
     if value is None or isinstance(value, bool | int | float):
         return tf.constant(np.nan if value is None else float(value), tf.float64)
     return tf.cast(value, tf.float64)

@@ -4,13 +4,14 @@ Models have many variables but few shapes. So a stat along the rows takes a hand
 shape and none for each variable, which is what keeps tracing and kernel launches cheap.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
+from gradwatch.backends.tensorflow.aliases import Nested
 from gradwatch.events.block import HISTOGRAM_SAMPLE
 
 # Stacking copies, so tensors are stacked only up to what a cache holds.
@@ -103,6 +104,17 @@ def _fits(stack: _Stack, widest: _Stack) -> bool:
         return False
     padding = (widest.size - stack.size) * len(stack.members)
     return widest.size <= HISTOGRAM_SAMPLE and padding <= _MOST_PADDING
+
+
+def map_by_shape(function: Callable[..., Nested], *lists: Sequence[tf.Tensor]) -> list[Nested]:
+    """`map`, but a shape that comes again is traced once. Large tensors are too large to stack."""
+    calls = list(zip(*lists, strict=True))
+    if tf.executing_eagerly():
+        return [function(*call) for call in calls]
+    kinds = [tuple(tf.TensorSpec(t.shape, t.dtype) for t in call) for call in calls]
+    shared = tf.function(function, autograph=False)
+    traced = {k: shared.get_concrete_function(*k) for k, n in Counter(kinds).items() if n > 1}
+    return [traced.get(kind, function)(*call) for kind, call in zip(kinds, calls, strict=True)]
 
 
 def along_rows(reduce: Callable[..., tf.Tensor], matrix: tf.Tensor) -> tf.Tensor:

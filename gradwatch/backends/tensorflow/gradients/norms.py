@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from gradwatch.backends.tensorflow import internals
-from gradwatch.backends.tensorflow.gradients.bundles import Bundles, arrange, join
+from gradwatch.backends.tensorflow.gradients.bundles import Bundles, arrange, join, map_by_shape
 from gradwatch.backends.tensorflow.gradients.tensors import branch, measurable
 
 # Up to this size, the careful way costs no more than the fast one. Gradients that are exactly
@@ -62,7 +62,7 @@ def matrix_norms(matrices: Sequence[tf.Tensor]) -> tf.Tensor:
 
 def careful_norms(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     bundles = Bundles(tensors, padded=True)
-    return bundles.collect([row_norms(matrix) for matrix in bundles.stack(tensors)])
+    return bundles.collect(map_by_shape(row_norms, bundles.stack(tensors)))
 
 
 def row_norms(matrix: tf.Tensor) -> tf.Tensor:

@@ -9,20 +9,23 @@ import tensorflow as tf
 
 from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.gradients import tensors
-from gradwatch.backends.tensorflow.gradients.bundles import Bundles, fill_in, join
+from gradwatch.backends.tensorflow.gradients.bundles import Bundles, fill_in, join, map_by_shape
 from gradwatch.backends.tensorflow.gradients.measured import Gradients
 from gradwatch.backends.tensorflow.names import backing
 from gradwatch.backends.tensorflow.stats.sizes import is_large_table
-from gradwatch.backends.tensorflow.stats.totals import total, totals
+from gradwatch.backends.tensorflow.stats.totals import totals
 from gradwatch.events.block import ABSENT, HISTOGRAM_BINS, HISTOGRAM_SAMPLE
 from gradwatch.events.stats import GRADIENT_STATS, STATS
-from gradwatch.recording.measuring.samples import GRADIENT_WIDTH, spread
+from gradwatch.recording.measuring.samples import (
+    FLOAT64_BIAS,
+    FLOAT64_NON_FINITE,
+    GRADIENT_WIDTH,
+    spread,
+)
 
 _NORM_AND_DETAILS = (replace(STATS["norm"], total="norm"), *GRADIENT_STATS)
 # Among a histogram's columns, which start with the top exponent.
 _ZERO_BIN = 1
-_FLOAT64_BIAS = 1023
-_FLOAT64_NON_FINITE = 2047
 
 
 def detail_elements(grads: Gradients, name: str) -> tf.Tensor:
@@ -49,13 +52,13 @@ def with_details(grads: Gradients) -> tuple[Gradients, tf.Tensor]:
     bundles = Bundles(elements, padded=True)
     matrices = [tensors.measurable(matrix) for matrix in bundles.stack(elements)]
     if internals.in_xla():
-        norms, stats = tf.split(totals(dict.fromkeys(_NORM_AND_DETAILS, matrices)), [1, -1], 1)
+        norms, stats = tf.split(totals(_NORM_AND_DETAILS, matrices), [1, -1], 1)
         others = [ABSENT if grads.by_name.get(n) is None else 0 for n in grads.variables]
         norms = fill_in(bundles.collect([norms[:, 0]]), places, tf.constant(others, tf.float64))
         grads = replace(grads, norms=norms)
     else:
         stats = _stats_in_few_passes(matrices)
-    rows = bundles.collect([tf.concat([stats, _histograms(list(map(sample, matrices)))], 1)])
+    rows = bundles.collect([tf.concat([stats, _histograms(map_by_shape(sample, matrices))], 1)])
     if any(bundles.paddings()):
         zero_bin = np.arange(GRADIENT_WIDTH) == len(GRADIENT_STATS) + _ZERO_BIN
         rows -= np.outer(bundles.paddings(), zero_bin)
@@ -63,19 +66,18 @@ def with_details(grads: Gradients) -> tuple[Gradients, tf.Tensor]:
 
 
 def _stats_in_few_passes(matrices: Sequence[tf.Tensor]) -> tf.Tensor:
-    sums = [stat for stat in GRADIENT_STATS if stat.total == "sum"]
-    rare = [stat for stat in GRADIENT_STATS if stat.total == "rare_count"]
-    found = {stat: total(stat, matrices) for stat in GRADIENT_STATS if stat not in rare}
+    """Finite totals prove that there is nothing rare to count, which spares most steps that."""
+    usual = [stat for stat in GRADIENT_STATS if stat.total != "rare_count"]
+    quick = totals(usual, matrices)
 
-    def careful() -> list[tf.Tensor]:
-        wide = [tf.cast(matrix, tf.float64) for matrix in matrices]
-        return [total(stat, wide) for stat in sums] + [total(stat, matrices) for stat in rare]
+    def careful() -> tf.Tensor:
+        return totals(GRADIENT_STATS, [tf.cast(matrix, tf.float64) for matrix in matrices])
 
-    # Finite sums prove that there is nothing rare to count, which spares most steps those passes.
-    quick = [found[stat] for stat in sums]
-    failed, zeros = ~tf.reduce_all(tf.math.is_finite(quick)), [tf.zeros_like(quick[0])] * len(rare)
-    found |= zip(sums + rare, tensors.branch(failed, careful, lambda: quick + zeros), strict=True)
-    return tf.stack([found[stat] for stat in GRADIENT_STATS], 1)
+    def with_zeros() -> tf.Tensor:
+        places = [usual.index(stat) if stat in usual else len(usual) for stat in GRADIENT_STATS]
+        return tf.gather(tf.pad(quick, [[0, 0], [0, 1]]), places, axis=1)
+
+    return tensors.branch(tf.reduce_all(tf.math.is_finite(quick)), with_zeros, careful)
 
 
 def sample(matrix: tf.Tensor) -> tf.Tensor:
@@ -108,8 +110,8 @@ def _histograms(samples: Sequence[tf.Tensor]) -> tf.Tensor:
     elements = join([tf.reshape(part, [-1]) for part in samples])
     # The exponent's own bits are exact at a bin's edge, where a logarithm would round.
     bits = tf.bitwise.right_shift(tf.bitcast(elements, tf.int64), 52)
-    exponents = tf.bitwise.bitwise_and(bits, _FLOAT64_NON_FINITE)
-    finite = exponents < _FLOAT64_NON_FINITE
+    exponents = tf.bitwise.bitwise_and(bits, FLOAT64_NON_FINITE)
+    finite = exponents < FLOAT64_NON_FINITE
     usable = tf.cast(tf.where(finite, exponents, 0), tf.float64)
     top = tf.math.unsorted_segment_max(usable, owners, count)
     below = tf.cast(usable - tf.gather(top, owners), tf.int64)
@@ -117,4 +119,4 @@ def _histograms(samples: Sequence[tf.Tensor]) -> tf.Tensor:
     counts = tf.math.unsorted_segment_sum(
         tf.cast(finite, tf.float64), bins + owners * HISTOGRAM_BINS, count * HISTOGRAM_BINS
     )
-    return tf.concat([top[:, None] - (_FLOAT64_BIAS - 1), tf.reshape(counts, [count, -1])], 1)
+    return tf.concat([top[:, None] - (FLOAT64_BIAS - 1), tf.reshape(counts, [count, -1])], 1)

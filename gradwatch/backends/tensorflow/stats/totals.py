@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import tensorflow as tf
 
 from gradwatch.backends.tensorflow import internals
-from gradwatch.backends.tensorflow.gradients.bundles import along_rows, join
+from gradwatch.backends.tensorflow.gradients.bundles import along_rows, join, map_by_shape
 from gradwatch.backends.tensorflow.gradients.norms import matrix_norms, row_norms
 from gradwatch.backends.tensorflow.gradients.tensors import MATH, measurable
 from gradwatch.events.stats import Stat
@@ -17,34 +17,35 @@ _EXACT_IN_FLOAT32 = 1 << 24
 _LONG_ROW, _FOLDS, _LANES = 1 << 20, 8, 256
 
 
-def totals(wanted: Mapping[Stat, Sequence[tf.Tensor]]) -> tf.Tensor:
-    """float64 [rows of all the matrices, stats]. Each stat's matrices have the same shapes.
+def totals(
+    stats: Sequence[Stat], matrices: Sequence[tf.Tensor], updates: Sequence[tf.Tensor] = ()
+) -> tf.Tensor:
+    """float64 [rows of all the matrices, stats]. A stat of the update is taken of `updates`.
 
     Outside XLA, a sum may overflow the matrices' own type.
     """
-    if not internals.in_xla():
-        return tf.stack([total(stat, matrices) for stat, matrices in wanted.items()], 1)
-    longest = max(m.shape.as_list()[1] or 0 for matrices in wanted.values() for m in matrices)
-    counter = tf.int32 if longest <= tf.int32.max else tf.int64
-    found = [
-        _in_one_pass(dict(zip(wanted, map(measurable, alike), strict=True)), counter)
-        for alike in zip(*wanted.values(), strict=True)
-    ]
-    # XLA compiles a kernel for each concatenation too.
-    parts = [tf.cast(part, tf.float64) for column in zip(*found, strict=True) for part in column]
-    columns = tf.split(join(parts), len(wanted))
-    for index, (stat, matrices) in enumerate(wanted.items()):
-        if stat.total == "norm":  # there is no wider type in which to square float64
-            is_wide = any(matrix.dtype == tf.float64 for matrix in matrices)
-            columns[index] = total(stat, matrices) if is_wide else tf.sqrt(columns[index])
-    return tf.stack(columns, 1)
+    in_xla = internals.in_xla()
+    # Only XLA squares in a wider type without a copy, and for float64 there is none.
+    norms_apart = not in_xla or any(matrix.dtype == tf.float64 for matrix in matrices)
+    columns = {
+        stat: matrix_norms(updates if stat.of == "update" else matrices)
+        for stat in stats
+        if stat.total == "norm" and norms_apart
+    }
+    rest = [stat for stat in stats if stat not in columns]
 
+    def measure(matrix: tf.Tensor, update: tf.Tensor | None = None) -> list[tf.Tensor]:
+        sources = {stat: measurable(update if stat.of == "update" else matrix) for stat in rest}
+        parts = _in_one_pass(sources) if in_xla else map(_total, rest, sources.values())
+        return [tf.cast(part, tf.float64) for part in parts]
 
-def total(stat: Stat, matrices: Sequence[tf.Tensor]) -> tf.Tensor:
-    """One column of `totals`, with passes of its own."""
-    if stat.total == "norm":
-        return matrix_norms(matrices)
-    return join([tf.cast(_total(stat, measurable(matrix)), tf.float64) for matrix in matrices])
+    lists = (matrices, updates) if updates else (matrices,)
+    found = map_by_shape(measure, *lists)
+    # XLA compiles a kernel for each concatenation, so there is only one.
+    joined = join([part for column in zip(*found, strict=True) for part in column])
+    for stat, column in zip(rest, tf.split(joined, len(rest)), strict=True):
+        columns[stat] = tf.sqrt(column) if stat.total == "norm" else column
+    return tf.stack([columns[stat] for stat in stats], 1)
 
 
 def combined(stat: Stat, one: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
@@ -67,9 +68,9 @@ def _total(stat: Stat, matrix: tf.Tensor) -> tf.Tensor:
     return along_rows(tf.reduce_sum, tf.cast(stat.each(MATH, matrix), dtype))
 
 
-def _in_one_pass(matrices: Mapping[Stat, tf.Tensor], counter: tf.DType) -> list[tf.Tensor]:
+def _in_one_pass(matrices: Mapping[Stat, tf.Tensor]) -> list[tf.Tensor]:
     """XLA compiles a kernel or more for each reduction, so all stats share one."""
-    terms = [_terms(stat, matrix, counter) for stat, matrix in matrices.items()]
+    terms = [_terms(stat, matrix) for stat, matrix in matrices.items()]
     maxima = tuple(stat.total == "largest" for stat in matrices)
     reducer = _reducer(tuple(part.dtype for part in terms), maxima)
     rows, size = terms[0].shape.as_list()
@@ -80,9 +81,10 @@ def _in_one_pass(matrices: Mapping[Stat, tf.Tensor], counter: tf.DType) -> list[
     return internals.reduce_together(terms, [1], reducer)
 
 
-def _terms(stat: Stat, matrix: tf.Tensor, counter: tf.DType) -> tf.Tensor:
+def _terms(stat: Stat, matrix: tf.Tensor) -> tf.Tensor:
     if stat.total == "norm":
         return tf.square(tf.cast(matrix, tf.float64))
+    counter = tf.int32 if (matrix.shape.as_list()[1] or 0) <= tf.int32.max else tf.int64
     return tf.cast(stat.each(MATH, matrix), counter if "count" in stat.total else tf.float64)
 
 

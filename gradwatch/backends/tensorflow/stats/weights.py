@@ -78,8 +78,7 @@ class WeightProbe:
         if old:
             new = self._bundles.stack(self._read())
             moves = [after - before for after, before in zip(new, old, strict=True)]
-            found = totals({stat: old if stat.of == "weight" else moves for stat in WEIGHT_STATS})
-            found = self._bundles.collect([found])
+            found = self._bundles.collect([totals(WEIGHT_STATS, old, moves)])
             factors = [[self._factor(name, stat) for stat in WEIGHT_STATS] for name in self._names]
             rows = [*rows, found * np.array(factors) if self._strides else found]
         unmeasured = tf.constant(ABSENT, tf.float64, [len(self._raw.variables), len(WEIGHT_STATS)])
@@ -119,7 +118,8 @@ def _value(weight: tf.Variable) -> tf.Tensor:
 
 
 def _sample(weight: tf.Variable, stride: int) -> tf.Tensor:
-    return tf.reshape(_value(weight), [-1])[::stride]
+    flat = tf.reshape(_value(weight), [-1])
+    return tf.strided_slice(flat, [0], [0], [stride], end_mask=1)
 
 
 def _one_after(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -134,7 +134,7 @@ def _table_totals(table: tf.Variable) -> tf.Tensor:
     """A few rows at a time, since reading it whole makes a copy. XLA makes none."""
 
     def measure(values: tf.Tensor) -> tf.Tensor:
-        return totals(dict.fromkeys(_OF_WEIGHTS, (tf.reshape(values, [1, -1]),)))[0]
+        return totals(_OF_WEIGHTS, [tf.reshape(values, [1, -1])])[0]
 
     if internals.in_xla():
         return measure(table)
