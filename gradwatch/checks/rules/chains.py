@@ -88,11 +88,12 @@ def chain_changed(whole: WholeRun) -> Iterator[Finding]:
         by_accident = new.first_step > whole.timelines[0].phase.first_step if restarted else lost
         kept = {str(stage) for stage in old.chain} & {str(stage) for stage in new.chain}
         touched = [n for s in (*old.chain, *new.chain) if str(s) not in kept for n in s.hits]
+        resumed = "Training resumed" if by_accident else "Training began anew"
         yield after.finding(
             "warning" if by_accident else "info",
             list(dict.fromkeys(touched)),
             new.first_step,
-            f"{'Training resumed' if restarted else 'A new phase began'} at step "
+            f"{resumed if restarted else 'A new phase began'} at step "
             f"{new.first_step:,} with another chain: {'; '.join(changes)}.",
             _ATTACH_AGAIN.format(after.dialect.attach_again) if lost else _COMPARE_WITH_CARE,
             {"stages_before": len(old.chain), "stages_after": len(new.chain)},

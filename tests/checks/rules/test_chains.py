@@ -102,6 +102,7 @@ def test_a_chain_lost_on_resuming_is_reported(tmp_path, resumes_at, severity):
     [finding] = gw.diagnose(gw.open_run(tmp_path))
     assert (finding.kind, finding.severity, finding.step) == ("chain_changed", severity, resumes_at)
     assert "GlobalNormClip(global_norm=5.0) was removed" in finding.message
+    assert ("resumed" in finding.message) == (resumes_at > 0)
 
 
 def test_two_chains_that_both_clip_too_much_are_two_findings(tmp_path):
