@@ -63,6 +63,7 @@ def check_optax(optax: Any) -> None:
         assert batches_of(steps, 0) == 2
         assert takes_the_mean(steps)
         assert added(steps, 1.0, 3.0, 1) == 2
+        assert not refuses(steps, None, optax.MultiStepsState(0, 0, (), ()), None)
         assert around(steps, optax.identity()).inner_opt is not steps.inner_opt
 
 
@@ -154,6 +155,10 @@ def takes_the_mean(steps: Any) -> bool:
 
 def added(steps: Any, gradient: Array, total: Array, batches_so_far: Array) -> Array:
     return steps._acc_update(gradient, total, n_acc=batches_so_far)
+
+
+def refuses(steps: Any, gradients: Any, state: Any, params: Any) -> Array:
+    return steps._should_skip_update_fn(gradients, state.gradient_step, params)[0]
 
 
 def around(steps: Any, inner: Any) -> Any:

@@ -43,7 +43,8 @@ def skips_in(source: Source, phase: Phase) -> Records:
     with np.errstate(all="ignore"):
         jumps = np.nan_to_num(each["norm"] / each["usual"])
     skips: Records = each[jumps.argmax(axis=0), np.arange(is_spike.sum())]
-    return skips
+    # A step that reached no guard was skipped by a rule of the optimizer's own.
+    return skips[~np.isnan(skips["norm"])]
 
 
 def _checked(stretches: Sequence[BlockStretch], chain: Sequence[Stage], steps: Records) -> Records:

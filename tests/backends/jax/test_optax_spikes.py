@@ -37,6 +37,20 @@ def test_a_total_with_a_bad_micro_batch_in_it_is_thrown_away(tmp_path):
     assert outcomes[11:] == ["applied", "accumulated", "skipped", "accumulated", "applied"]
 
 
+@pytest.mark.parametrize("refused", [12, 13])
+def test_what_multi_steps_refuses_by_its_own_rule_is_no_skipped_spike(refused, tmp_path):
+    def rule(gradients, *_):
+        return optax.tree.norm(gradients) > 1e7, ()
+
+    steps = optax.MultiSteps(optax.sgd(0.01), 2, should_skip_update_fn=rule)
+    data = loops.spoilt(loops.spoilt(loops.spoilt(loops.batches(19), 16), refused), refused)
+    loops.train(guarded(steps), data, tmp_path, verbose=False)
+    run = gw.open_run(tmp_path)
+    assert run.steps().query("outcome == 'skipped'").step.tolist() == [refused, 16]
+    (finding,) = [f for f in gw.diagnose(run) if f.kind == "skipped_spikes"]
+    assert (finding.step, finding.evidence["skipped_steps"]) == (16, 1)
+
+
 def test_a_lasting_level_is_accepted_by_a_step_that_outlives_its_watcher(tmp_path):
     tx = guarded(optax.sgd(1.0), max_consecutive=2)
     update = jax.jit(lambda gradient: tx.update(gradient, tx.init(None))[0])

@@ -65,7 +65,10 @@ class OptaxCall:
             return Gathering()
         state = link.state(self._state)
         batches = internals.batches_of(link.values["steps"], state.gradient_step)
-        return Gathering(state.mini_step == batches - 1, state.mini_step + 1)
+        is_complete = state.mini_step == batches - 1
+        if steps := multi_steps(self._update):  # a micro-batch that it refuses makes no total
+            is_complete &= ~internals.refuses(steps, self._given, state, self._params)
+        return Gathering(is_complete, state.mini_step + 1)
 
     def total(self, micro_batch: Mapping[str, Array]) -> dict[str, Array]:
         link = self._links.accumulation
