@@ -48,7 +48,7 @@ class JaxBackend:
         self._last_failure: tuple[Form, Row] | None = None
 
     def settings(self) -> Array:
-        """For `Step.row`, on the next call."""
+        """For `Step.row`: the next step's number, the first one's, and `detail_every`."""
         return np.array([self._calls + self._offset, self._offset, self._detail_every], np.int32)
 
     def add(self, form: Form, row: Row, memory: Array) -> None:

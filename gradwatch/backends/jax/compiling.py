@@ -30,6 +30,8 @@ class Recording:
     hook: Hook
     backend: JaxBackend
     inspector: Inspector | None = None
+    # Each number that the latest step returned, and a copy that no later step is given to donate.
+    copies: Sequence[tuple[Array, Array]] = ()
 
 
 @jax.tree_util.register_static
@@ -65,7 +67,11 @@ class Compiled:
         self._plain = jax.jit(function, **options)  # which refuses wrong options at once
         self._arguments = Arguments(function, options)
         self._jit: Callable[..., Any] | None = None
-        self._recorded: dict[tuple[Hook, int], Callable[..., Any]] = {}
+        self._recorded = functools.cache(self._compile)
+        # The settings that the latest call left on the device for the next, and their values.
+        # Sending them from the host takes half as long as a small model's whole step.
+        self._settings: Array = None
+        self._foreseen: list[int] = []
 
     def __getattr__(self, name: str) -> Any:
         """`lower`, `eval_shape` and the like."""
@@ -80,26 +86,38 @@ class Compiled:
         recording = self._current()
         if recording is None or not internals.is_eager():
             return self._plain(*args, **kwargs)
+        return self._record(recording, args, kwargs)
+
+    def _record(self, recording: Recording, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         hook, backend, inspector = recording.hook, recording.backend, recording.inspector
-        if (hook, len(args)) not in self._recorded:
-            step, options = self._with_rows(hook), self._shifted(len(args))
-            self._recorded[hook, len(args)] = self._jit(step, **options)
         placed = functools.partial(_placed, (args, kwargs))
+        values = backend.settings().tolist()
+        settings = self._settings if values == self._foreseen else placed(np.int32(values))
         memory = placed(backend.memory) if backend.memory.size else None
         latch = None
         kept: list[Array] = []
         if inspector:
             given, inspector.result = self._arguments.given(args, kwargs), None
             latch, kept = inspector.latch.before(given, placed)
-        kept, result, (traced, rows, memory, closed) = self._recorded[hook, len(args)](
-            (backend.settings(), memory, latch), kept, *args, **kwargs
-        )
+
+        step = self._recorded(hook, len(args))
+        kept, result, ours = step((settings, memory, latch), kept, *args, **kwargs)
+
+        (self._settings, memory, latch), traced, rows, copies = ours
+        self._foreseen = [values[0] + len(rows), *values[1:]]
         for form, row in zip(traced.forms, rows, strict=True):
             backend.add(form, row, memory)
+        leaves = jax.tree.leaves(result)
+        recording.copies = [(leaves[place], copy) for place, copy in copies.items()]
         if inspector:
-            inspector.latch.after(traced.batch, closed, kept)
+            inspector.latch.after(traced.batch, latch, kept)
             inspector.after(given, traced.batch, result)
         return result
+
+    def _compile(self, hook: Hook, count: int) -> Any:
+        """For calls with `count` positional arguments."""
+        assert self._jit is not None
+        return self._jit(self._with_rows(hook), **self._shifted(count))
 
     def _with_rows(self, hook: Hook) -> Callable[..., Any]:
         def step(state: Any, kept: list[Array], /, *args: Any, **kwargs: Any) -> Any:
@@ -107,14 +125,16 @@ class Compiled:
             given, outlet = self._arguments.given(args, kwargs), Outlet(settings, memory)
             with listening(_Listener(hook, outlet)):
                 result = self._function(*args, **kwargs)
-            closed = None
             if latch is not None:
-                closed, kept = kept_if(outlet.failed | loss_failed(result), latch, given, kept)
+                latch, kept = kept_if(outlet.failed | loss_failed(result), latch, given, kept)
             shapes = [v.shape for form in outlet.forms[:1] for v in form.layout.variables]
             batch = given.batch(shapes)
             traced = _Traced(outlet.forms, replace(batch, entries=entry_layers(given, batch)))
-            # JAX pairs donated arrays with results in order, so the copies come first in both.
-            return kept, result, (traced, outlet.rows, outlet.memory, closed)
+            leaves = enumerate(jax.tree.leaves(result))
+            copies = {place: leaf for place, leaf in leaves if np.shape(leaf) == ()}
+            state = outlet.next_settings(), outlet.memory, latch
+            # JAX pairs donated arrays with results in order, so `kept` comes first in both.
+            return kept, result, (state, traced, outlet.rows, copies)
 
         step.__name__ = step.__qualname__ = getattr(self._function, "__name__", "step")
         hidden = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in _HIDDEN]
@@ -141,8 +161,12 @@ class Compiled:
 
 def _placed(arguments: Any, value: Array) -> Array:
     """Where the step will leave it. Anywhere else, the step would be compiled twice."""
-    is_on_host = isinstance(value, np.ndarray | np.generic)
-    return jax.device_put(value, _replicated_like(arguments)) if is_on_host else value
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    if (sharding := _replicated_like(arguments)) is None:
+        return jax.device_put(value)
+    # Unlike `device_put`, this does not wait for other processes to do the same.
+    return jax.make_array_from_callback(value.shape, sharding, np.asarray(value).__getitem__)
 
 
 def _replicated_like(arguments: Any) -> Any:

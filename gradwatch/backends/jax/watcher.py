@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -99,7 +99,8 @@ class Watcher(watcher.Watcher):
             raise RuntimeError(
                 "watcher.step runs on the host: call it after the compiled step, not inside it."
             )
-        values = {name: _scalar(name, value) for name, value in scalars.items()}
+        copies = self._recording.copies
+        values = {name: _scalar(name, value, copies) for name, value in scalars.items()}
         if self._recording.hook.calls_back:
             jax.effects_barrier()  # only then are the calls counted
         self._steps.add(self._recording.backend.calls(), values)
@@ -109,8 +110,11 @@ class Watcher(watcher.Watcher):
         return [float(np.asarray(value).item()) for value in values]
 
 
-def _scalar(name: str, value: Array) -> Array:
+def _scalar(name: str, value: Array, copies: Sequence[tuple[Array, Array]]) -> Array:
     """A float, or an array of one number that is not waited for."""
+    for original, copy in copies:
+        if original is value:
+            return copy
     if not isinstance(value, jax.Array):
         return watcher.plain_scalar(name, value, "jnp.mean")
     if value.size != 1:

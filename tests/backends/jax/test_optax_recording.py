@@ -84,6 +84,18 @@ def test_stats_are_true_at_any_scale_with_no_float64(tmp_path):
     np.testing.assert_allclose(counted["count"] / bins["count"].sum(), np.divide(expected, 4096))
 
 
+def test_a_large_gradients_norm_is_true_at_any_scale(tmp_path):
+    tx, large = optax.sgd(1.0), np.random.default_rng(0).normal(size=(300, 300))
+    grads = [np.float32(large * scale) for scale in (1, 0, 1e-30, 1e-19, 1e-16, 1e17, 1e19, 1e37)]
+    grads += [np.where(large > 4, value, grads[0]) for value in (np.inf, np.nan)]
+    with gw.watch(tmp_path, tx, replay=False, verbose=False) as watcher:
+        step = watcher.jit(lambda gradient: tx.update(gradient, tx.init(None)))
+        for gradient in grads:
+            step(gradient)
+    expected = [np.linalg.norm(gradient.astype(np.float64)) for gradient in grads]
+    np.testing.assert_allclose(gw.open_run(tmp_path).stats()["norm"], expected, rtol=1e-5)
+
+
 @pytest.mark.parametrize("widest", ["float32", "float64"])
 def test_each_dtype_is_measured_as_it_is(widest, tmp_path):
     tx, rng = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(1.0)), np.random.default_rng(0)

@@ -102,6 +102,19 @@ def test_a_label_out_of_range_is_found_and_the_batch_is_kept(tmp_path):
     assert np.load(tmp_path / f"failed-batch-{STEP}.npz")["y"][ROW] == 3
 
 
+def test_each_of_an_arguments_arrays_is_kept_as_it_was(tmp_path):
+    def loss_of(params, x, y):
+        return jnp.log(x["left"] @ params["kernel"] + x["right"] + params["bias"]).mean()
+
+    params = jax.device_put({"kernel": np.full((3, 1), 0.5, "float32"), "bias": np.float32(9)})
+    batches = [({"left": x[:, :3], "right": x[:, 3:]}, y) for x, y in data(-4)]
+    batches[STEP][0]["right"][0] = -8  # which the bias makes up for
+    watcher = train(tmp_path, loss_of, batches, params, verbose=False)
+    origin = origin_of(tmp_path)
+    assert (origin.op, origin.rows) == ("log", [ROW])
+    loops.assert_identical(watcher.failed_batch, batches[STEP])
+
+
 def test_a_check_raises_with_the_origin_whatever_the_shape_of_the_batch(tmp_path):
     tx = gw.apply_grad_processors(optax.sgd(0.1), [gw.CheckGradient()])
     first, broken = loops.batches(2, broken=[1])

@@ -56,6 +56,8 @@ def for_a_branch(arrays: Sequence[Array]) -> list[Array]:
 
     def is_stored(array: Array) -> bool:
         maker = makers.get(internals.variable_of(array))
+        while maker and maker.primitive.name == "reshape":
+            maker = makers.get(maker.invars[0])
         # A dense kernel's gradient. On one device, XLA transposes it within the product.
         is_matrix = array.ndim == 2 and 1 not in array.shape and jax.device_count() == 1
         if maker and maker.primitive.name == "transpose" and is_matrix:

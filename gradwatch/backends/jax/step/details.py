@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from gradwatch.backends.jax.step.branches import if_due
 from gradwatch.backends.jax.step.histograms import histograms, samples
-from gradwatch.backends.jax.step.norms import norms
 from gradwatch.backends.jax.step.sources import (
     MOST_PACKED,
     Source,
@@ -17,7 +16,7 @@ from gradwatch.backends.jax.step.sources import (
     measuring,
     measuring_dtype,
 )
-from gradwatch.backends.jax.step.totals import totals, totals_by_row, width
+from gradwatch.backends.jax.step.totals import quick_squares, totals, totals_by_row
 from gradwatch.chain.arrays import Array
 from gradwatch.events.block import ABSENT
 from gradwatch.events.manifest import VariableInfo
@@ -68,7 +67,7 @@ def details(
     taps: Mapping[int, Tap],
     changes: Mapping[str, Change],
 ) -> tuple[Subjects, Array]:
-    """One vector: each gradient's totals and histogram, and then the totals of the weights.
+    """One vector: the totals of the gradients, their histograms, and the totals of the weights.
 
     The totals of what was not measured are ABSENT.
     """
@@ -103,29 +102,28 @@ def _measured(
     due: Array, failed: Array, parts: Sequence[Sequence[Source]], exact: Source, sampled: Source
 ) -> Array:
     dtype = measuring_dtype(jax.tree.leaves([parts, exact, sampled]))
-    done = [_of_a_part(due, failed, taps, dtype) for taps in parts[:-1]]
+    done = [tap for taps in parts[:-1] for tap in _of_a_part(due, failed, taps, dtype)]
     large_weights = _of_large_weights(due, failed, sampled, dtype) if sampled.arrays else list
 
     def measure() -> Array:
-        gradients = jnp.concatenate([*done, _of_gradients(parts[-1], dtype)])
-        found, elements = jnp.hsplit(gradients, [width(GRADIENT_STATS)])
+        found, elements = zip(*done, *_of_gradients(parts[-1], dtype), strict=True)
         weights = [totals(WEIGHT_STATS, one, dtype) for one in (Source(exact.less or []), exact)]
-        tables = [jnp.hstack([found, histograms(elements)]), *weights, *large_weights()]
+        tables = [*found, histograms(jnp.concatenate(elements)), *weights, *large_weights()]
         return jnp.concatenate([table.ravel() for table in tables])
 
     return if_due(due | failed, measure, ABSENT)
 
 
-def _of_gradients(taps: Sequence[Source], dtype: Any) -> Array:
-    """Each one's totals and its sample."""
-    return jnp.block([[totals(GRADIENT_STATS, tap, dtype), samples(tap, dtype)] for tap in taps])
+def _of_gradients(taps: Sequence[Source], dtype: Any) -> list[tuple[Array, Array]]:
+    """For each tap: the totals of its gradients, and their samples."""
+    return [(totals(GRADIENT_STATS, tap, dtype), samples(tap, dtype)) for tap in taps]
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _of_a_part(due: Array, failed: Array, taps: Sequence[Source], dtype: Any) -> Array:
+def _of_a_part(due: Array, failed: Array, taps: Sequence[Source], dtype: Any) -> Any:
     if len(taps) == 1 and taps[0].arrays:
-        # No stage waits for all gradients, so neither may this. XLA has these norms already.
-        failed = ~jnp.isfinite(norms(taps[0].arrays).roots).all()
+        # No stage waits for all gradients, so neither may this. The norms have these sums already.
+        failed = ~jnp.isfinite(sum(quick_squares(measurable(g, dtype)) for g in taps[0].arrays))
     return if_due(due | failed, lambda: _of_gradients(taps, dtype), ABSENT)
 
 

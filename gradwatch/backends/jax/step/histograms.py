@@ -51,9 +51,12 @@ def _taken(array: Array, places: Array) -> Array:
 
 def histograms(sampled: Array) -> Array:
     """Each row's top exponent and counts, as `gradwatch.events.block.histogram_edges` has them."""
-    finite, exponents = jnp.isfinite(sampled), _exponents(sampled)
-    top = jnp.max(jnp.where(finite & (sampled != 0), exponents, _LEAST_EXPONENT), 1, keepdims=True)
-    bins = jnp.where(sampled == 0, 0, jnp.maximum(exponents - top + (HISTOGRAM_BINS - 1), 1))
+    finite = jnp.isfinite(sampled)
+    largest = jnp.where(finite, jnp.abs(sampled), 0).max(1, keepdims=True)
+    top = jnp.where(largest == 0, _LEAST_EXPONENT, _exponents(largest))
+    bins = jnp.where(
+        sampled == 0, 0, jnp.maximum(_exponents(sampled) - top + HISTOGRAM_BINS - 1, 1)
+    )
     return jnp.hstack([top.astype(np.float32), _counts(bins, finite, HISTOGRAM_BINS)])
 
 
@@ -83,10 +86,10 @@ def _exponents(values: Array) -> Array:
 
 
 def _counts(bins: Array, counted: Array, width: int) -> Array:
-    bins = jnp.clip(bins, 0, width - 1)
+    bins = jnp.where(counted, jnp.clip(bins, 0, width - 1), width)
     if not branches.on_cpu():  # where a scatter is slow, or a loop
-        hits = (bins[..., None] == np.arange(width, dtype=np.int32)) & counted[..., None]
-        return hits.sum(1, np.float32)
-    rows = np.arange(len(bins), dtype=np.int32)[:, None]
-    nothing = jnp.zeros((len(bins), width), np.float32)
-    return nothing.at[rows, bins].add(counted.astype(np.float32))
+        return (bins[..., None] == np.arange(width, dtype=np.int32)).sum(1, np.float32)
+    # One index for each element takes a CPU a fraction of the time of two.
+    places = bins + np.arange(len(bins), dtype=np.int32)[:, None] * (width + 1)
+    counts = jnp.zeros(len(bins) * (width + 1), np.float32).at[places]
+    return counts.add(1, mode="promise_in_bounds").reshape(-1, width + 1)[:, :width]

@@ -65,9 +65,9 @@ class Form:
     def read_details(self, row: Row) -> tuple[Floats, Floats]:
         """One call's part of `Rows.weights`, and of `Rows.gradients`."""
         (positions, tapped), (kinds, weighed) = self._subjects
-        width = t.width(GRADIENT_STATS) + 1 + HISTOGRAM_BINS
-        first, second = np.split(np.asarray(row.details), [len(tapped) * width])
-        first, second = first.reshape(-1, width), second.reshape(-1, t.width(WEIGHT_STATS))
+        widths = t.width(GRADIENT_STATS), 1 + HISTOGRAM_BINS, t.width(WEIGHT_STATS)
+        parts = np.split(np.asarray(row.details), np.cumsum(widths[:2]) * len(tapped))
+        first, histograms, second = map(np.reshape, parts, [(-1, width) for width in widths])
 
         weights = np.full((len(self._sizes), len(WEIGHT_STATS)), ABSENT)
         totals = t.true_totals(WEIGHT_STATS, second, self._sizes[weighed])
@@ -78,7 +78,7 @@ class Form:
             weights[weighed[chosen], column] = whole[chosen]
 
         totals = t.true_totals(GRADIENT_STATS, first, self._sizes[tapped])
-        rows = np.hstack([totals, first[:, t.width(GRADIENT_STATS) :]])
+        rows = np.hstack([totals, histograms])
         rows[first[:, 0] == ABSENT] = _UNMEASURED
         gradients = np.zeros((len(self.taps), len(self._sizes), GRADIENT_WIDTH))
         for tap, position in zip(gradients, self.taps, strict=True):

@@ -1,4 +1,4 @@
-"""Reduces arrays to the totals that stats ask for, truly at any scale and with no branch.
+"""Reduces arrays to the totals that stats ask for, truly at any scale.
 
 A sum or a norm has three columns: of the elements scaled down, as they are, and scaled up. One of
 them is in range, and `in_range` picks it.
@@ -43,10 +43,14 @@ def totals_by_row(stats: Sequence[Stat], matrix: Array) -> Array:
 def in_range(xp: Math, columns: Array, sizes: Array) -> tuple[Array, Array]:
     """Of a stat's three columns: the total of the elements over `2 ** shift`, and the shift."""
     down, plain, up = columns[:, 0], columns[:, 1], columns[:, 2]
-    least = (sizes * _MARGIN * float(np.finfo(columns.dtype).tiny)).astype(columns.dtype)
-    too_large, too_small = xp.isinf(plain), plain < least
+    too_large, too_small = xp.isinf(plain), plain < _least(sizes, columns.dtype)
     shifts = (too_large.astype(np.int32) - too_small.astype(np.int32)) * _shift(columns.dtype)
     return xp.where(too_large, down, xp.where(too_small, up, plain)), shifts
+
+
+def quick_squares(array: Array) -> Array:
+    """Their sum, which may overflow or underflow."""
+    return jnp.sum(array * array)
 
 
 def width(stats: Sequence[Stat]) -> int:
@@ -67,6 +71,11 @@ def true_totals(stats: Sequence[Stat], rows: Array, sizes: Floats) -> Floats:
                 columns[:, 0], np.inf if stat.total == "largest" else sizes
             )
     return found
+
+
+def _least(sizes: Array, dtype: Any) -> Array:
+    """A smaller sum of so many elements may have lost too much to underflow."""
+    return np.asarray(sizes * _MARGIN * float(np.finfo(dtype).tiny), dtype)
 
 
 def _shift(dtype: Any) -> int:
@@ -140,8 +149,16 @@ def _in_float64(stat: Stat, axis: int | None, arrays: Sequence[Array]) -> list[A
         wide = array.astype(np.float64)
         return wide * wide if power == 2 else stat.each(jnp, wide)
 
+    def total(array: Array) -> Array:
+        if stat.of or axis or array.size <= MOST_PACKED:
+            return jnp.sum(terms(array), axis)
+        # A large gradient's norm is taken on every step, and float32 is quicker where it will do.
+        quick = quick_squares(array)
+        will_do = (quick >= _least(array.size, quick.dtype)) & jnp.isfinite(quick)
+        return jax.lax.cond(will_do, lambda: quick.astype(np.float64), lambda: terms(array).sum())
+
     with jax.enable_x64():
-        sums = jnp.hstack([jnp.sum(terms(array), axis) for array in arrays])
+        sums = jnp.hstack([total(array) for array in arrays])
         units = (math.ldexp(1, sign * power * _shift(np.float32)) for sign in (-1, 0, 1))
         return [(sums * unit).astype(np.float32) for unit in units]
 
