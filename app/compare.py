@@ -105,7 +105,7 @@ def _whole_model(view: View, runs: dict[str, Run], steps: range | None) -> None:
 
 def _one_variable(view: View, runs: dict[str, Run], steps: range | None) -> None:
     with st.container(horizontal=True):
-        stat, at = controls.pick_stat(view), _pick_tap(view)
+        stat, at = controls.pick_stat(view), controls.pick_tap(view)
         variable = url.choice("Variable", "var", view.variables)
     _say_what_lacks(runs, stat, at)
     show.over_steps(comparison.variable_across(runs, variable, stat, steps, at), "variable")
@@ -113,7 +113,7 @@ def _one_variable(view: View, runs: dict[str, Run], steps: range | None) -> None
 
 def _all_variables(view: View, runs: dict[str, Run], steps: range | None) -> None:
     with st.container(horizontal=True):
-        stat, at = controls.pick_stat(view), _pick_tap(view)
+        stat, at = controls.pick_stat(view), controls.pick_tap(view)
     _say_what_lacks(runs, stat, at)
     pairs = comparison.counterparts(runs)
     for name, own in pairs.items():
@@ -130,11 +130,6 @@ def _all_variables(view: View, runs: dict[str, Run], steps: range | None) -> Non
         )
     shown, export = ranking.medians_tables(medians, stat, at)
     show.table(shown, "medians", export)
-
-
-def _pick_tap(view: View) -> str:
-    taps = view.outline.taps
-    return url.choice("Tap", "at", taps) if len(taps) > 1 else next(iter(taps), "raw")
 
 
 def _say_what_lacks(runs: dict[str, Run], stat: str, at: str) -> None:

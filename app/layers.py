@@ -31,6 +31,10 @@ def _read(run: Run) -> pd.DataFrame:
 _activations = cached(_read, "Reading the probes")
 
 
+def names_in(run: Run) -> list[str]:
+    return list(_activations(run)["layer"].cat.categories)
+
+
 def draw(view: View) -> None:
     data_first = any(finding.kind in _ABOUT_THE_DATA for finding in findings.followed(view))
     slots = [st.container(), st.container()]

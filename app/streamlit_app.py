@@ -73,7 +73,7 @@ def _draw(library: Library) -> None:
             current.run()
         elif name is not None:
             show.downloads_are_of(None if current.url_path == "compare" else name)
-            view = _view(library, pages, name, filters)
+            view = _view(library, pages, current, name, filters)
             current.run()
             prefetch.prepare_other_pages_soon(library, name, url.tags())
     if following:
@@ -96,7 +96,11 @@ def _library() -> Library:
 
 
 def _view(
-    library: Library, pages: Mapping[str, st.Page], name: str, filters: DeltaGenerator
+    library: Library,
+    pages: Mapping[str, st.Page],
+    current: st.Page,
+    name: str,
+    filters: DeltaGenerator,
 ) -> View:
     title = st.empty()
     with title, st.spinner("Reading the run", show_time=True):
@@ -105,7 +109,8 @@ def _view(
     title.html(markup.title(name, whole))
     # A warning about the pattern goes in here, so that it does not move the page's elements.
     with st.container():
-        chosen = sidebar.filter_variables(whole, filters)
+        probed = layers.names_in(run) if current.url_path == "layers" else ()
+        chosen = sidebar.filter_variables(whole, filters, probed)
     with filters:
         steps = sidebar.pick_steps(whole)
     return View(library, pages, name, run, whole, chosen, steps)

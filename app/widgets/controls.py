@@ -10,10 +10,15 @@ from gradwatch.charts.scope import Scope
 from gradwatch.charts.variables.grid import Pool
 from gradwatch.events.stats import STATS, Stat
 from gradwatch.events.untrusted import printable
+from gradwatch.runs.outline import RAW
 from widgets import show, url
 from widgets.view import View
 
 _POOLS = {"max": "Largest (spikes)", "min": "Smallest (vanishing)"}
+_TAP_HELP = (
+    "Where the gradient was measured. `raw` is before any clip or processor, and `applied` is what "
+    "the optimizer got. A `SummaryGradient` adds a tap between them."
+)
 
 
 def pick_stat(view: View) -> str:
@@ -25,12 +30,17 @@ def pick_stat_of(known: Mapping[str, Stat | LayerStat], names: Sequence[str]) ->
     return url.choice("Stat", "stat", names, lambda name: known[name].label, meanings)
 
 
+def pick_tap(view: View) -> str:
+    taps = view.outline.taps
+    if len(taps) > 1:
+        return url.choice("Tap", "at", taps, help=_TAP_HELP)
+    return taps[0] if taps else RAW
+
+
 def pick_scope(view: View) -> tuple[Scope, Pool]:
-    outline, variables, at = view.outline, opened(view.variables, "depth"), None
+    variables = opened(view.variables, "depth")
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        stat = pick_stat(view)
-        if len(outline.taps) > 1:
-            at = url.choice("Tap", "at", outline.taps)
+        stat, at = pick_stat(view), pick_tap(view)
         pool = url.choice("Merged cells show", "pool", list(_POOLS), _POOLS.__getitem__)
         attempt = pick_attempt(view)
         drill(view.variables, rows_for(variables), "depth")

@@ -1,5 +1,7 @@
 """The choices that hold on every page: the run, the variables and the steps."""
 
+from collections.abc import Sequence
+
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
@@ -66,8 +68,10 @@ def other_logs() -> None:
             )
 
 
-def filter_variables(outline: Outline, place: DeltaGenerator) -> tuple[str, ...]:
-    """A pattern that is of no use gets a message, and hides nothing."""
+def filter_variables(
+    outline: Outline, place: DeltaGenerator, layers: Sequence[str]
+) -> tuple[str, ...]:
+    """A pattern that fits no variable and none of `layers` gets a message, and hides nothing."""
     pattern = url.typed(url.text("match"))
     place.text_input(
         "Variables",
@@ -83,14 +87,13 @@ def filter_variables(outline: Outline, place: DeltaGenerator) -> tuple[str, ...]
     if not (pattern and outline.names):
         return outline.names
     try:
-        names = matching(pattern, outline.names)
-    except ValueError as error:
-        show.note(f"{error} All variables are shown.", "warning")
-        return outline.names
-    if not names:
+        if (names := matching(pattern, outline.names)) or matching(pattern, layers):
+            return tuple(names)
         problem = Fixes(outline.dialect.framework).no_match(pattern, outline.names)
-        show.note(f"{problem} All variables are shown.", "warning")
-    return tuple(names) or outline.names
+    except ValueError as error:
+        problem = str(error)
+    show.note(f"{problem} All variables are shown.", "warning")
+    return outline.names
 
 
 def pick_steps(outline: Outline) -> range | None:

@@ -95,3 +95,6 @@ def test_layers_opens_on_the_layer_stat_and_step_of_its_address(visitor, folder)
     visitor.choose("Drill down", "h.3")
     visitor.sees_rows("layers", ["h.3.attn", "h.3.mlp", "h.3"])
     assert visitor.view["layers"] == ["9-11"]
+    visitor.type("Variables", "h.[12].mlp")
+    visitor.sees_rows("layers", ["h.1.mlp", "h.2.mlp"])
+    expect(visitor.main).not_to_contain_text("matches none")

@@ -100,11 +100,11 @@ def what_if(norms: pd.DataFrame, limit: float, chain: Chain) -> go.Figure:
         shapes.append(axes.threshold(actual.limit, text, norms["norm"].to_numpy()))
     return line_chart(
         f"The same gradients, clipped at {number(limit)}",
-        f"{which_norm(chain)} A good threshold trims only the peaks. Training itself would then "
-        "have gone differently.",
+        f"{which_norm(chain)} A good threshold trims only the peaks. In real training, it "
+        "would also change the steps that follow.",
         [
-            Line.of("out of the clip", clipped, "norm", style.pen(1)),
-            Line.of("into the clip", norms, "norm", style.pen(0)),
+            Line.of("after the clip", clipped, "norm", style.pen(1)),
+            Line.of("before the clip", norms, "norm", style.pen(0)),
         ],
         shapes=shapes,
         smooth=False,
