@@ -1,6 +1,7 @@
 """What recording costs under PyTorch: `python -m bench.torch_recording [PART ...]`."""
 
 import contextlib
+import ctypes
 import itertools
 import os
 import statistics
@@ -99,8 +100,7 @@ class Trial:
         if _DEVICE == "cuda":
             torch.cuda.synchronize()
         spent = clock.read().per(steps)
-        # So all keep their gradients in the same memory. That atop the heap is paged in each step.
-        self.optimizer.zero_grad()
+        self.optimizer.zero_grad()  # so that all sides keep their gradients in the same memory
         return spent
 
 
@@ -152,10 +152,21 @@ _VARIANTS: dict[str, Callable[[Trial], Step]] = {
 _TARGETS = {cnn: 1.02, transformer: 1.02, tiny: 1.15}
 
 
+def _keep_freed_memory() -> None:
+    """Or else glibc may hand the gradients' pages back on every step, by the luck of the heap.
+
+    That costs the large model up to a fifth of its step, on either side, and for a whole run.
+    """
+    trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, 1 << 30)
+    libc.mallopt(mmap_threshold, 1 << 25)
+
+
 def race(
     workload: Workload, variants: Sequence[str], root: Path, rounds: int
 ) -> tuple[str, dict[str, list[Spent]]]:
     """The workload's title, and the time of a step in each round, by variant."""
+    _keep_freed_memory()
     with contextlib.ExitStack() as stack:
         trials = {name: Trial(workload, name, root, stack) for name in variants}
         for trial in trials.values():
