@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gradwatch.cli.usage import RunsPath, Tags, bad_input_exits, runs_at, say
+from gradwatch.cli.usage import RunsPath, Tags, bad_input_exits, runs_at, warn
 
 
 class Level(enum.StrEnum):
@@ -31,31 +31,34 @@ def check(
         ),
     ] = None,
     from_now: Annotated[
-        bool, typer.Option("--from-now", help="With --follow: pass over what is wrong already.")
+        bool, typer.Option("--from-now", help="With --follow: ignore what is wrong already.")
     ] = False,
 ) -> None:
-    """Say what is wrong with a run, or with each run under a folder, and rank those.
+    """Say what is wrong with a run. Given a folder of runs, also rank them.
 
-    Exits with 0 if nothing is as grave as --fail-on, 1 if something is, and 2 if it cannot tell.
+    Exits with 1 at a finding of the --fail-on level or worse, 2 if it cannot tell, and else 0.
     """
     with bad_input_exits():
         if idle_timeout is not None and not idle_timeout > 0:
             raise ValueError(f"--idle-timeout must be above 0 seconds, not {idle_timeout:g}.")
         if not follow and (idle_timeout or from_now):
             raise ValueError("--idle-timeout and --from-now need --follow: add it.")
-    if follow:
-        from gradwatch.cli.follow import follow_runs
+        if follow:
+            from gradwatch.cli.follow import follow_runs
 
-        with bad_input_exits():
-            has_failed = follow_runs(path, tag, fail_on.value, as_json, idle_timeout, from_now)
-        raise typer.Exit(int(has_failed))
+            found = follow_runs(path, tag, fail_on.value, as_json, idle_timeout, from_now)
+            raise typer.Exit(int(found))
+    raise typer.Exit(_check_once(path, tag, fail_on, as_json))
 
+
+def _check_once(path: str, tags: list[str] | None, fail_on: Level, as_json: bool) -> int:
+    """Prints the findings, and returns the exit code."""
     from gradwatch.report import findings, ranking
     from gradwatch.report.progress import Progress
 
     results = []
     with bad_input_exits(), Progress():
-        runs = runs_at(path, tag)
+        runs = runs_at(path, tags)
     with Progress() as progress:
         for result in findings.check_each(runs, progress):
             results.append(result)
@@ -69,8 +72,8 @@ def check(
     elif len(results) > 1:
         ranking.print_ranking(results)
     if all(result.is_empty for result in results):
-        say(f"Error: The event files in {path} hold no steps to check.")
-        raise typer.Exit(2)
+        warn(f"Error: The event files in {path} hold no steps to check.")
+        return 2
     if any(finding.at_least(fail_on.value) for result in results for finding in result.findings):
-        raise typer.Exit(1)
-    raise typer.Exit(2 if any(result.error for result in results) else 0)
+        return 1
+    return 2 if any(result.error for result in results) else 0

@@ -24,12 +24,12 @@ def demo(
     # Being told to stop must take the dashboard and the temporary folder along, as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with bad_input_exits(), contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
-        say("Loading TensorFlow ...", err=False)
+        say("Loading TensorFlow ...")
         training = load_training("keras.demo", "gradwatch demo")
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gradwatch-")))
         address = stack.enter_context(running_dashboard([str(folder)], port))
-        say(f"Open {address} to watch it train. Something will go wrong.", err=False)
+        say(f"Open {address} to watch it train. Something will go wrong.")
         training.train(folder / "demo", seconds)
-        say(f"Training is over. The dashboard stays at {address} (Ctrl-C stops it)", err=False)
+        say(f"Training is over. The dashboard stays at {address} (Ctrl-C stops it)")
         while True:
             time.sleep(1)

@@ -22,10 +22,13 @@ def export(
         Table, typer.Option(case_sensitive=False, help="A row for each variable, step or layer.")
     ] = Table.stats,
     match: Annotated[
-        str, typer.Option(help="Only the variables or layers that this matches.")
+        str, typer.Option(metavar="REGEX", help="Only variables or layers that it matches in full.")
     ] = ".*",
     at: Annotated[
-        str | None, typer.Option(help="The tap: raw, applied or a SummaryGradient's name.")
+        str | None,
+        typer.Option(
+            metavar="TAP", help="Where in the chain: raw, applied or a SummaryGradient's name."
+        ),
     ] = None,
     superseded: Annotated[
         bool, typer.Option("--superseded", help="Include steps that a restart replaced.")
@@ -48,4 +51,4 @@ def export(
             raise ValueError("The steps table is of the whole model. Leave out --match.")
         target, runs = file_to_write(output), runs_at(path, tag)
         rows = write_parts(Export(table, match, at, superseded, progress).parts(runs), target)
-    say(f"Wrote {rows:,} rows from {len(runs):,} run{'s' * (len(runs) > 1)} to {output}", err=False)
+    say(f"Wrote {rows:,} rows from {len(runs):,} run{'s' * (len(runs) > 1)} to {output}")

@@ -10,7 +10,7 @@ import typer
 
 from gradwatch.causes.finding import Finding, Severity
 from gradwatch.checks.verdict import verdict_of
-from gradwatch.cli.usage import say
+from gradwatch.cli.usage import warn
 from gradwatch.live.follower import Follower
 from gradwatch.live.pace import Pace
 from gradwatch.report.findings import Checked, is_empty, json_row, print_findings
@@ -58,7 +58,7 @@ class _Runs:
     def __init__(self, path: str, tags: list[str] | None) -> None:
         self._path, self._tags = path, tags
         self._followers: dict[str, Follower] = {}
-        self._said = ""
+        self._last_warning = ""
         self.grew_at = time.monotonic()
 
     def found(self) -> list[Run]:
@@ -77,15 +77,15 @@ class _Runs:
         except OSError as error:
             if has_ended or not self._followers:
                 raise
-            self._say(f"{error} Trying again.")
+            self._warn_once(f"{error} Trying again.")
         if not self._followers:
-            self._say(f"Waiting for a run in {self._path}.")
+            self._warn_once(f"Waiting for a run in {self._path}.")
         return news
 
-    def _say(self, message: str) -> None:
-        if message != self._said:
-            say(message)
-        self._said = message
+    def _warn_once(self, message: str) -> None:
+        if message != self._last_warning:
+            warn(message)
+        self._last_warning = message
 
 
 def _print(run: Run, findings: Sequence[Finding], as_json: bool) -> None:

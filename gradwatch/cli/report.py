@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gradwatch.cli.usage import RunsPath, Tags, bad_input_exits, file_to_write, runs_at, say
+from gradwatch.cli.usage import RunsPath, Tags, bad_input_exits, file_to_write, runs_at, say, warn
 
 
 def report(
@@ -31,7 +31,7 @@ def report(
         if unread and len(ranking) == 1:
             raise ValueError(unread[0].error)
         target.write_text(report_page(ranking, progress), encoding="utf-8")
-    say(f"Wrote {output}", err=False)
+    say(f"Wrote {output}")
     for result in unread:
-        say(f"Error: {result.run.name}: {result.error}")
+        warn(f"Error: {result.run.name}: {result.error}")
     raise typer.Exit(2 if unread else 0)

@@ -1,12 +1,11 @@
 """`gradwatch serve`: the dashboard."""
 
-import functools
 import os
 from typing import Annotated
 
 import typer
 
-from gradwatch.cli.usage import Port, Tags, bad_input_exits, say
+from gradwatch.cli.usage import Port, Tags, bad_input_exits, say, warn
 from gradwatch.dashboard import pages, server
 
 
@@ -28,7 +27,7 @@ def serve(
     folders, tags, host = folders or [], tag or [], host or server.LOOPBACK
     with bad_input_exits():
         port = server.choose_port(host, port)
-        # The check imports pandas, which would delay the start. Plain folders do without it.
+        # To look for runs here loads pandas, and delays the start. A local folder needs no check.
         if tags or not all(map(os.path.isdir, folders)):
             from gradwatch.runs import find_runs
 
@@ -36,5 +35,5 @@ def serve(
             for folder in folders or [pages.sample_runs()]:
                 find_runs(folder, tags=tag)
         if not server.is_loopback(host):
-            say(f"Anyone who can reach {host} can now read these runs: there is no password.")
-        server.serve(folders, tags, host, port, functools.partial(say, err=False), say)
+            warn(f"Anyone who can reach {host} can now read these runs: there is no password.")
+        server.serve(folders, tags, host, port, say, warn)

@@ -21,13 +21,22 @@ Port = Annotated[
 ]
 Tags = Annotated[
     list[str] | None,
-    typer.Option("--tag", help="Another tool's gradient tags, such as 'norms/<var>'. Repeatable."),
+    typer.Option(
+        "--tag",
+        metavar="PATTERN",
+        help="Another tool's gradient tags, such as 'norms/<var>'. Repeatable.",
+    ),
 ]
 
 
-def say(message: str, *, err: bool = True) -> None:
+def say(message: str) -> None:
     """Control characters are spelled out, so that a name in a file cannot drive the terminal."""
-    typer.echo(printable(message), err=err)
+    typer.echo(printable(message))
+
+
+def warn(message: str) -> None:
+    """As `say`, but to stderr."""
+    typer.echo(printable(message), err=True)
 
 
 @contextlib.contextmanager
@@ -36,7 +45,7 @@ def bad_input_exits() -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ImportError) as error:
-        say(f"Error: {error}")
+        warn(f"Error: {error}")
         raise typer.Exit(2) from None
 
 
