@@ -10,6 +10,7 @@ import re
 import zlib
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
+from http import HTTPStatus
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -92,17 +93,20 @@ class Front:
 async def _reply_if_changed(scope: Message, send: Send, script: bytes) -> None:
     """The browser must ask each time, or another Streamlit app on this port would get our copy."""
     etag = f'"gradwatch-{zlib.crc32(script)}"'
-    is_held = (b"if-none-match", etag.encode()) in scope["headers"]
-    body, status = (b"", 304) if is_held else (script, 200)
-    await _reply(send, body, _TYPES[".js"], "no-cache", status, etag=etag)
+    if (b"if-none-match", etag.encode()) in scope["headers"]:
+        await _send(send, HTTPStatus.NOT_MODIFIED, {"etag": etag}, b"")
+    else:
+        await _reply(send, script, _TYPES[".js"], "no-cache", etag=etag)
 
 
-async def _reply(
-    send: Send, body: bytes, kind: str, caching: str, status: int = 200, **more: str
-) -> None:
+async def _reply(send: Send, body: bytes, kind: str, caching: str, **more: str) -> None:
     fields = {"content-type": kind, "content-length": str(len(body)), "cache-control": caching}
-    headers = [(name.encode(), value.encode()) for name, value in (fields | more).items()]
-    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await _send(send, HTTPStatus.OK, fields | more, body)
+
+
+async def _send(send: Send, status: int, fields: dict[str, str], body: bytes) -> None:
+    headers = [(name.encode(), value.encode()) for name, value in fields.items()]
+    await send({"type": "http.response.start", "status": int(status), "headers": headers})
     await send({"type": "http.response.body", "body": body})
 
 
