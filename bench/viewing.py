@@ -24,6 +24,8 @@ _TENSORBOARD = "from tensorboard.main import run_main; run_main()"
 _HIDE_TENSORFLOW = "import sys; sys.modules['tensorflow'] = None; "
 # As long as it takes to read the verdict. The server reads ahead meanwhile.
 _READING_SECONDS = 3
+# In a new window, Chromium keeps a core busy for a second with pages of its own.
+_NEW_WINDOW_SECONDS = 2
 _BESIDE = "beside TensorFlow"
 # uv installs no bytecode. Where Python may not write any either, each start would compile it all.
 _BYTECODE = {
@@ -107,7 +109,9 @@ def first_chart(browser: Browser, side: str, root: Path) -> Spent:
         server = tensorboard(root, "" if side == _BESIDE else _HIDE_TENSORFLOW)
         chart = "scalar-card line-chart :is(canvas, svg path)"
     with browser.new_context(viewport=WINDOW) as context:
-        page, before, clock = context.new_page(), os.times(), Clock()
+        page = context.new_page()
+        time.sleep(_NEW_WINDOW_SECONDS)
+        before, clock = os.times(), Clock()
         with server as url:
             page.goto(url, wait_until="commit")
             drawn = "chart => !!document.querySelector(chart)"
