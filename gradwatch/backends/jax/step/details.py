@@ -1,11 +1,12 @@
 """What a detail step adds to the norms."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradwatch.backends.jax.step.branches import if_due
 from gradwatch.backends.jax.step.histograms import histograms, samples
@@ -26,6 +27,8 @@ from gradwatch.events.stats import GRADIENT_STATS, WEIGHT_STATS
 # as the backward pass goes, and their updates are estimated from a sample.
 _LARGE_MODEL, _LEAST_IN_A_PART = 1 << 24, 1 << 21
 UPDATE_SAMPLE = 1 << 14
+OF_WEIGHTS = tuple(stat for stat in WEIGHT_STATS if stat.of == "weight")
+OF_UPDATES = tuple(stat for stat in WEIGHT_STATS if stat.of == "update")
 
 
 class Tap(NamedTuple):
@@ -46,12 +49,12 @@ class Change(NamedTuple):
 
 
 class Subjects(NamedTuple):
-    """What each row of the details is about."""
+    """The variable that each row of the details is about."""
 
-    # A position in the chain, and a variable.
+    # With its position in the chain.
     gradients: list[tuple[int, str]]
-    # `weight`, `update` or `sampled update`, and a variable.
-    weights: list[tuple[str, str]]
+    weights: list[str]
+    updates: list[str]
 
 
 def large_ones(variables: Sequence[VariableInfo]) -> list[str]:
@@ -67,25 +70,27 @@ def details(
     taps: Mapping[int, Tap],
     changes: Mapping[str, Change],
 ) -> tuple[Subjects, Array]:
-    """One vector: the totals of the gradients, their histograms, and the totals of the weights.
+    """One vector: the gradients' totals and their histograms, the weights' totals, the updates'.
 
     The totals of what was not measured are ABSENT.
     """
     sizes, large = {v.name: v.size for v in variables if v.size}, large_ones(variables)
     rest = sorted(sizes.keys() - set(large), key=lambda name: (sizes[name], name))
-    parts, subjects = [*_parts(large, sizes), rest], Subjects([], [])
-    for names in parts:
-        subjects.gradients.extend((at, n) for at in taps for n in names if n in taps[at].arrays)
+    parts = [*_parts(large, sizes), rest]
+    updated = [name for name in (*rest, *large) if name in changes]
+    subjects = Subjects(
+        [(at, n) for names in parts for at in taps for n in names if n in taps[at].arrays],
+        [name for name in updated if changes[name].old is not None],
+        updated,
+    )
 
-    def updates(names: Sequence[str], kind: str) -> Source:
-        chosen = {name: changes[name] for name in names if name in changes}
-        old = {name: change.old for name, change in chosen.items() if change.old is not None}
-        subjects.weights.extend([*(("weight", n) for n in old), *((kind, n) for n in chosen)])
-        return Source([change.new for change in chosen.values()], less=[*old.values()] or None)
+    def updates(names: Sequence[str]) -> Source:
+        chosen = [changes[name] for name in names if name in changes]
+        old = [change.old for change in chosen if change.old is not None]
+        return Source([change.new for change in chosen], less=old or None)
 
     gradients = [[tap.source(names) for tap in taps.values()] for names in parts]
-    exact, sampled = updates(rest, "update"), updates(large, "sampled update")
-    return subjects, _measured(due, failed, gradients, exact, sampled)
+    return subjects, _measured(due, failed, gradients, updates(rest), updates(large))
 
 
 def _parts(names: Sequence[str], sizes: Mapping[str, int]) -> Iterator[list[str]]:
@@ -103,12 +108,13 @@ def _measured(
 ) -> Array:
     dtype = measuring_dtype(jax.tree.leaves([parts, exact, sampled]))
     done = [tap for taps in parts[:-1] for tap in _of_a_part(due, failed, taps, dtype)]
-    large_weights = _of_large_weights(due, failed, sampled, dtype) if sampled.arrays else list
+    large_weights, large_updates = _of_large_weights(due, failed, sampled, dtype)
 
     def measure() -> Array:
         found, elements = zip(*done, *_of_gradients(parts[-1], dtype), strict=True)
-        weights = [totals(WEIGHT_STATS, one, dtype) for one in (Source(exact.less or []), exact)]
-        tables = [*found, histograms(jnp.concatenate(elements)), *weights, *large_weights()]
+        tables = [*found, histograms(jnp.concatenate(elements))]
+        tables += [totals(OF_WEIGHTS, Source(exact.less or []), dtype), large_weights]
+        tables += [totals(OF_UPDATES, exact, dtype), large_updates]
         return jnp.concatenate([table.ravel() for table in tables])
 
     return if_due(due | failed, measure, ABSENT)
@@ -127,17 +133,19 @@ def _of_a_part(due: Array, failed: Array, taps: Sequence[Source], dtype: Any) ->
     return if_due(due | failed, lambda: _of_gradients(taps, dtype), ABSENT)
 
 
-def _of_large_weights(
-    due: Array, failed: Array, updates: Source, dtype: Any
-) -> Callable[[], list[Array]]:
-    """Reads the old weights now, since the update overwrites them. The result reads the new."""
+def _of_large_weights(due: Array, failed: Array, updates: Source, dtype: Any) -> list[Array]:
+    """The totals of the weights, and those of a sample of each update."""
+    if not updates.arrays:
+        return [np.zeros(0, dtype)] * 2
+    # The update overwrites the old weights before it is known whether the step has failed.
     old, new = Source(updates.less or []), Source(updates.arrays)
-    stats = if_due(due, lambda: totals(WEIGHT_STATS, old, dtype), ABSENT)
+    weights = if_due(due, lambda: totals(OF_WEIGHTS, old, dtype), ABSENT)
     before = jax.lax.optimization_barrier(samples(old, dtype, UPDATE_SAMPLE)) if old.arrays else 0
     # A sample could miss a NaN.
     sums = if_due(failed, lambda: jnp.stack([measurable(w, dtype).sum() for w in new.arrays]), 0)
-    return lambda: [
-        stats,
-        totals_by_row(WEIGHT_STATS, samples(new, dtype, UPDATE_SAMPLE) - before)
-        + jnp.where(jnp.isfinite(sums), 0, jnp.abs(sums))[:, None],
-    ]
+
+    def measure() -> Array:
+        found = totals_by_row(OF_UPDATES, samples(new, dtype, UPDATE_SAMPLE) - before)
+        return found + jnp.where(jnp.isfinite(sums), 0, jnp.abs(sums))[:, None]
+
+    return [weights, if_due(due | failed, measure, ABSENT)]

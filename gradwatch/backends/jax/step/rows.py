@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwatch.backends.jax.step import totals as t
-from gradwatch.backends.jax.step.details import UPDATE_SAMPLE, Subjects
+from gradwatch.backends.jax.step.details import OF_UPDATES, OF_WEIGHTS, UPDATE_SAMPLE, Subjects
 from gradwatch.backends.jax.step.layout import Layout
 from gradwatch.chain.arrays import Array
 from gradwatch.events.block import ABSENT, HISTOGRAM_BINS, Floats, Records
@@ -64,22 +64,30 @@ class Form:
 
     def read_details(self, row: Row) -> tuple[Floats, Floats]:
         """One call's part of `Rows.weights`, and of `Rows.gradients`."""
-        (positions, tapped), (kinds, weighed) = self._subjects
-        widths = t.width(GRADIENT_STATS), 1 + HISTOGRAM_BINS, t.width(WEIGHT_STATS)
-        parts = np.split(np.asarray(row.details), np.cumsum(widths[:2]) * len(tapped))
-        first, histograms, second = map(np.reshape, parts, [(-1, width) for width in widths])
+        positions, tapped, weighed, updated = self._subjects
+        shapes = [
+            (len(tapped), t.width(GRADIENT_STATS)),
+            (len(tapped), 1 + HISTOGRAM_BINS),
+            (len(weighed), t.width(OF_WEIGHTS)),
+            (len(updated), t.width(OF_UPDATES)),
+        ]
+        parts = np.split(np.asarray(row.details), np.prod(shapes[:-1], axis=1).cumsum())
+        of_gradients, histograms, of_weights, of_updates = map(np.reshape, parts, shapes)
 
         weights = np.full((len(self._sizes), len(WEIGHT_STATS)), ABSENT)
-        totals = t.true_totals(WEIGHT_STATS, second, self._sizes[weighed])
-        shares = np.where(kinds == "sampled update", UPDATE_SAMPLE / self._sizes[weighed], 1)
-        for column, stat in enumerate(WEIGHT_STATS):
-            chosen = np.char.endswith(kinds, stat.of or "") & (second[:, 0] != ABSENT)
-            whole = totals[:, column] / shares ** (0.5 if stat.total == "norm" else 1)
-            weights[weighed[chosen], column] = whole[chosen]
+        for stats, places, table, shares in [
+            (OF_WEIGHTS, weighed, of_weights, 1),
+            (OF_UPDATES, updated, of_updates, self._sampled_shares[updated]),
+        ]:
+            totals = t.true_totals(stats, table, self._sizes[places])
+            for stat, total in zip(stats, totals.T, strict=True):
+                whole = np.divide(total, shares ** (0.5 if stat.total == "norm" else 1))
+                column = WEIGHT_STATS.index(stat)
+                weights[places, column] = np.where(table[:, 0] == ABSENT, ABSENT, whole)
 
-        totals = t.true_totals(GRADIENT_STATS, first, self._sizes[tapped])
+        totals = t.true_totals(GRADIENT_STATS, of_gradients, self._sizes[tapped])
         rows = np.hstack([totals, histograms])
-        rows[first[:, 0] == ABSENT] = _UNMEASURED
+        rows[of_gradients[:, 0] == ABSENT] = _UNMEASURED
         gradients = np.zeros((len(self.taps), len(self._sizes), GRADIENT_WIDTH))
         for tap, position in zip(gradients, self.taps, strict=True):
             tap[tapped[positions == position]] = rows[positions == position]
@@ -97,12 +105,16 @@ class Form:
         return np.array([variable.size for variable in self.layout.variables], np.float64)
 
     @functools.cached_property
-    def _subjects(self) -> list[tuple[Records, Records]]:
-        """`subjects` as columns, with each variable's place for its name."""
-        return [
-            (np.array([what for what, _ in pairs]), self._places([name for _, name in pairs]))
-            for pairs in self.subjects
-        ]
+    def _sampled_shares(self) -> Floats:
+        variables = self.layout.variables
+        return np.array([UPDATE_SAMPLE / v.size if v.estimated_update else 1.0 for v in variables])
+
+    @functools.cached_property
+    def _subjects(self) -> list[Records]:
+        """The gradients' positions in the chain, and the variables' places for each list."""
+        gradients, weights, updates = self.subjects
+        names = [[name for _, name in gradients], weights, updates]
+        return [np.array([position for position, _ in gradients]), *map(self._places, names)]
 
     def _places(self, names: Sequence[str]) -> Records:
         place = {name: index for index, name in enumerate(self.layout.names)}

@@ -83,7 +83,8 @@ def in_order(places: Sequence[Sequence[int]], tables: Sequence[Array]) -> Array:
 def _packed(arrays: Sequence[Array]) -> Array:
     parts = []
     for array in arrays:
-        parts += [array.ravel(), np.zeros(-array.size % ROW if array.size else ROW, array.dtype)]
+        padding = np.zeros(-array.size % ROW if array.size else ROW, array.dtype)
+        parts += [jax.lax.reshape(array, [array.size]), padding]
     return jax.lax.concatenate([part for part in parts if part.size], 0).reshape(-1, ROW)
 
 
