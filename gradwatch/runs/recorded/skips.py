@@ -44,7 +44,7 @@ def skips_in(source: Source, phase: Phase) -> Records:
         jumps = np.nan_to_num(each["norm"] / each["usual"])
     skips: Records = each[jumps.argmax(axis=0), np.arange(is_spike.sum())]
     # A step that reached no guard was skipped by a rule of the optimizer's own.
-    return skips[~np.isnan(skips["norm"])]
+    return np.asarray(skips[~np.isnan(skips["norm"])])
 
 
 def _checked(stretches: Sequence[BlockStretch], chain: Sequence[Stage], steps: Records) -> Records:
