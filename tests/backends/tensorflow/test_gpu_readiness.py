@@ -136,6 +136,20 @@ def test_how_often_a_usual_step_waits(tmp_path, our_ops, chain, replay, waits):
     assert len({tensor.ref() for op in usual for tensor in awaited(op)}) == waits
 
 
+def test_a_step_under_xla_has_no_branch_and_keeps_a_failure(tmp_path, our_ops):
+    stack = [keras.layers.Dense(1100, name="wide"), m.Saboteur([2]), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((1000,)), *stack])
+    model.compile(spy := m.SpySGD(1e-3), "mse", jit_compile=True)
+    xy = np.random.default_rng(0).normal(size=(32, 1000)), m.data(32)[1]
+    m.fit(model, gw.GradWatch(tmp_path, verbose=False), xy=xy)
+    assert "XlaVariadicReduceV2" in {op.type for op in our_ops}
+    assert not BRANCHES & {op.type for op in our_ops}
+    run, (_, before) = gw.open_run(tmp_path), spy.saw(stack[0].kernel)
+    stats = run.stats("wide/kernel").set_index("step")
+    assert stats.weight_norm[2] == pytest.approx(m.norm(before[2]), rel=1e-5)
+    assert gw.diagnose(run)[0].origin.where == "backward"  # the later weights fail going forward
+
+
 def test_the_way_for_a_gpu_and_for_determinism_gives_the_same_numbers(tmp_path, request):
     def stats(name):
         keras.utils.set_random_seed(0)

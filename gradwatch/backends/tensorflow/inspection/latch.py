@@ -23,6 +23,7 @@ from gradwatch.backends.tensorflow.names import first_copy
 MOST_KEPT_UNDER_XLA = 1 << 25
 _MOST_KEPT = 1 << 29
 # Up to so many weights, a pass over their copy on every step costs less than a loop around it.
+# A GPU always makes that pass, since the host would wait for the loop's condition.
 _FEW = 1 << 16
 _INF = np.float64(math.inf)
 
@@ -142,7 +143,7 @@ class _InPlace(Keeper):
         self._copies = [memory.variable(s.shape.as_list(), s.dtype) for s in self._bundles.specs()]
 
     def copy_if(self, due: tf.Tensor, within: tf.Tensor) -> tuple[Effects, tf.Tensor | None]:
-        if not self._weights or self._size <= _FEW:
+        if not self._weights or self._size <= _FEW or internals.has_gpu():
             self._copy(due)
             return [], None
 
