@@ -46,7 +46,6 @@ class Scope:
         tap = f" at {self.at!r}" if self.at and self.at not in self.outline.taps[:1] else ""
         label = STATS[self.stat].label if self.stat in STATS else self.stat
         sampled = self.outline.estimated_updates if self.stat.startswith("update_") else frozenset()
-        sampled = self.outline.estimated_weights if self.stat.startswith("weight_") else sampled
         is_estimated = self.outline.estimated or not sampled.isdisjoint(self.variables)
         return label + tap + " (estimated)" * is_estimated
 

@@ -31,8 +31,6 @@ class VariableInfo:
     sparse: bool = False
     # Whether its `update_norm` is estimated from a sample of the weight.
     estimated_update: bool = False
-    # Whether the stats of the weight itself are too.
-    estimated_weight: bool = False
 
     @property
     def size(self) -> int:

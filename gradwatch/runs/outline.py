@@ -71,8 +71,6 @@ class Outline:
     estimated: bool = False
     # The variables whose update is known only from a sample.
     estimated_updates: frozenset[str] = frozenset()
-    # Those of them whose weight is too.
-    estimated_weights: frozenset[str] = frozenset()
     # In the order written. A phase with no steps is left out.
     phases: tuple[Phase, ...] = ()
     restarts: tuple[Restart, ...] = ()

@@ -144,7 +144,6 @@ class TensorFlowBackend:
                     w.dtype.base_dtype.name,
                     n in sparse,
                     estimated_update=n in sampled,
-                    estimated_weight=n in sampled,
                 )
                 for n, w in weights.items()
             ]

@@ -27,7 +27,7 @@ class Layout:
         self.columns: list[str] = []
         self.plan: tuple[Stage, ...] = ()
         self.sparse: set[str] = set()
-        # Those whose weights are measured by a sample.
+        # Those whose update is measured on a sample.
         self.sampled: set[str] = set()
         # By stage. Only running shows what a user's function drops.
         self.seen_dropped: dict[int, frozenset[str]] = {}

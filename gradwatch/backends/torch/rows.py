@@ -101,9 +101,7 @@ class Reader:
         for name in {name for entry in entries for name in entry.positions[0].sparse}:
             self._variables[name] = replace(self._variables[name], sparse=True)
         for name in {name for entry in entries if entry.weights for name in entry.weights.shares}:
-            self._variables[name] = replace(
-                self._variables[name], estimated_update=True, estimated_weight=True
-            )
+            self._variables[name] = replace(self._variables[name], estimated_update=True)
 
     def _details(
         self, entries: Sequence[Entry], moved: Records, columns: Mapping[str, int]

@@ -49,9 +49,6 @@ class Recorded(Source):
             estimated_updates=frozenset(
                 v.name for manifest in manifests for v in manifest.variables if v.estimated_update
             ),
-            estimated_weights=frozenset(
-                v.name for manifest in manifests for v in manifest.variables if v.estimated_weight
-            ),
             phases=tuple(_phases(self.stretches)),
             restarts=true_restarts(starts[1:], overlaps),
             overlaps=overlaps,

@@ -60,12 +60,14 @@ def test_details_agree_with_numpy_on_due_steps_and_on_a_failure(
                 "max_abs": np.abs(g).max(),
                 "zero_fraction": np.mean(g == 0),
             }
-            of_weight = {
-                "weight_norm": m.norm(w),
-                "weight_mean_abs": np.abs(w).mean(),
-                "update_norm": m.norm(after[row.step] - w),
-            }
-            for values, error in ((expected, 1e-5), (of_weight, 0.05 if estimated else 1e-5)):
+            of_weight = {"weight_norm": m.norm(w), "weight_mean_abs": np.abs(w).mean()}
+            of_update = {"update_norm": m.norm(after[row.step] - w)}
+            rough = 0.05 if estimated else 1e-5
+            for values, error in (
+                (expected, 1e-5),
+                (of_weight, rough if way == "large" and row.step == 7 else 1e-5),
+                (of_update, rough),
+            ):
                 actual = {column: getattr(row, column) for column in values}
                 assert actual == pytest.approx(values, rel=error, abs=0)
 

@@ -148,7 +148,7 @@ def test_nan_and_inf_are_told_apart_and_counted(tmp_path):
     np.testing.assert_allclose(found, [[np.nan, 2, 1], [np.inf, 0, 1], [70_000**0.5, 0, 0]], 1e-6)
 
 
-def test_the_weights_and_updates_of_a_large_model_are_estimated_closely(tmp_path, monkeypatch):
+def test_a_large_model_has_its_updates_estimated_and_its_weights_measured(tmp_path, monkeypatch):
     monkeypatch.setattr("gradwatch.backends.torch.stats.details._MOST_COPIED", 1 << 19)
     torch.manual_seed(0)
     parts = nn.Embedding(5000, 61), nn.Linear(61, 4400), nn.Tanh(), nn.Linear(4400, 8)
@@ -160,7 +160,6 @@ def test_the_weights_and_updates_of_a_large_model_are_estimated_closely(tmp_path
         optimizer.step()
     run = gw.open_run(tmp_path)
     assert outline(run).estimated_updates == {"0.weight", "1.weight"}
-    assert outline(run).estimated_weights == {"0.weight", "1.weight"}
     assert Scope(run, ("0.weight",), "update_norm").title == "Update norm (estimated)"
     found = run.stats().set_index("variable")
     for name, p in model.named_parameters():
@@ -169,7 +168,7 @@ def test_the_weights_and_updates_of_a_large_model_are_estimated_closely(tmp_path
         assert row.estimated == is_sampled
         assert row.update_norm == pytest.approx(truth, rel=0.08 if is_sampled else 1e-5)
         assert (row.weight_norm, row.weight_mean_abs) == pytest.approx(
-            (np.linalg.norm(weight), np.abs(weight).mean()), rel=0.03 if is_sampled else 1e-6
+            (np.linalg.norm(weight), np.abs(weight).mean()), rel=1e-6
         )
 
 

@@ -100,7 +100,8 @@ class Buffer:
         """`raw_details` are given if every step measures the details."""
         norms = tf.concat([grads.norms for grads in chained.positions], 0)
         failed = ~tf.reduce_all(tf.math.is_finite(norms))
-        is_detail, paced = self._pace.decide(step // detail_every, chained.reached[-1], failed)
+        period = step // detail_every
+        is_detail, is_regular, paced = self._pace.decide(period, chained.reached[-1], failed)
         kept: Effects = []
         gate = None
         if keeper:
@@ -110,7 +111,7 @@ class Buffer:
         raw, stamp, every_step = chained.positions[0], call[None], raw_details is not None
         taps = [chained.positions[position].compact() for position in self.layout.tap_positions]
         probe = WeightProbe(raw)
-        snapshot = probe.before(is_detail, every_step=every_step)
+        snapshot = probe.before(is_detail, is_regular, every_step=every_step)
         if snapshot.gate is not None:
             gate = snapshot.gate if gate is None else gate * snapshot.gate
         summarised = self._summarise(chained, stamp, step)

@@ -40,7 +40,8 @@ class DetailPace:
 
     def decide(
         self, period: tf.Tensor, updates: Condition, failed: tf.Tensor
-    ) -> tuple[tf.Tensor, Effects]:
+    ) -> tuple[tf.Tensor, tf.Tensor, Effects]:
+        """Whether this is a detail step, whether it is a regular one, and the op that notes it."""
         last_step, last_update, failures, credit = tf.unstack(self._state.read_value())
         due = tf.not_equal(period, choose(updates, last_update, last_step))
         failures = (failures + 1) * tf.cast(failed, tf.float64)
@@ -48,4 +49,4 @@ class DetailPace:
         cost = tf.cast(wanted & ~due, tf.float64) * STEPS_TO_REGAIN_ONE
         credit = tf.minimum(credit + 1 - cost, _FULL_CREDIT)
         state = tf.stack([period, choose(updates, period, last_update), failures, credit])
-        return due | wanted, operations([self._state.assign(state, read_value=False)])
+        return due | wanted, due, operations([self._state.assign(state, read_value=False)])

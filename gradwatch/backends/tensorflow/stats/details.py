@@ -13,7 +13,7 @@ from gradwatch.backends.tensorflow.gradients.bundles import Bundles, fill_in, jo
 from gradwatch.backends.tensorflow.gradients.measured import Gradients
 from gradwatch.backends.tensorflow.names import backing
 from gradwatch.backends.tensorflow.stats.sizes import is_large_table
-from gradwatch.backends.tensorflow.stats.totals import totals
+from gradwatch.backends.tensorflow.stats.totals import in_columns, totals
 from gradwatch.events.block import ABSENT, HISTOGRAM_BINS, HISTOGRAM_SAMPLE
 from gradwatch.events.stats import GRADIENT_STATS, STATS
 from gradwatch.recording.measuring.samples import (
@@ -73,11 +73,8 @@ def _stats_in_few_passes(matrices: Sequence[tf.Tensor]) -> tf.Tensor:
     def careful() -> tf.Tensor:
         return totals(GRADIENT_STATS, [tf.cast(matrix, tf.float64) for matrix in matrices])
 
-    def with_zeros() -> tf.Tensor:
-        places = [usual.index(stat) if stat in usual else len(usual) for stat in GRADIENT_STATS]
-        return tf.gather(tf.pad(quick, [[0, 0], [0, 1]]), places, axis=1)
-
-    return tensors.branch(tf.reduce_all(tf.math.is_finite(quick)), with_zeros, careful)
+    is_finite = tf.reduce_all(tf.math.is_finite(quick))
+    return tensors.branch(is_finite, lambda: in_columns(quick, usual, GRADIENT_STATS, 0), careful)
 
 
 def sample(matrix: tf.Tensor) -> tf.Tensor:

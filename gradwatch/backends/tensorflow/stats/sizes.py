@@ -31,7 +31,7 @@ def is_modest(raw: Gradients) -> bool:
 
 
 def strides(raw: Gradients) -> dict[str, int]:
-    """For each weight whose stats come from a sample, the distance between the sample's elements.
+    """For each weight whose update is measured on a sample, the distance between its elements.
 
     The smallest weights are kept whole, as long as they fit.
     """

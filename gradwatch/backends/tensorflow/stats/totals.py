@@ -14,6 +14,7 @@ from gradwatch.events.stats import Stat
 
 _EXACT_IN_FLOAT32 = 1 << 24
 # A CPU adds up a row one element after the other. So a long row is first folded, in vectors.
+# That takes memory, which only the many stats of a gradient are worth.
 _LONG_ROW, _FOLDS, _LANES = 1 << 20, 8, 256
 
 
@@ -48,6 +49,14 @@ def totals(
     return tf.stack([columns[stat] for stat in stats], 1)
 
 
+def in_columns(
+    rows: tf.Tensor, stats: Sequence[Stat], wanted: Sequence[Stat], otherwise: float
+) -> tf.Tensor:
+    """`rows` has a column for each of `stats`, and the result one for each that is `wanted`."""
+    places = [stats.index(stat) if stat in stats else len(stats) for stat in wanted]
+    return tf.gather(tf.pad(rows, [[0, 0], [0, 1]], constant_values=otherwise), places, axis=1)
+
+
 def combined(stat: Stat, one: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
     """The total of two parts of a tensor."""
     if stat.total == "norm":
@@ -74,7 +83,8 @@ def _in_one_pass(matrices: Mapping[Stat, tf.Tensor]) -> list[tf.Tensor]:
     maxima = tuple(stat.total == "largest" for stat in matrices)
     reducer = _reducer(tuple(part.dtype for part in terms), maxima)
     rows, size = terms[0].shape.as_list()
-    if (size or 0) >= _LONG_ROW and size % _FOLDS**2 == 0 and not internals.has_gpu():
+    folds = any(stat.of == "gradient" for stat in matrices) and not internals.has_gpu()
+    if folds and (size or 0) >= _LONG_ROW and size % _FOLDS**2 == 0:
         shape = [rows, -1, _FOLDS, math.gcd(size // _FOLDS, _LANES)]
         folded = internals.reduce_together([tf.reshape(t, shape) for t in terms], [2], reducer)
         return internals.reduce_together(folded, [1, 2], reducer)

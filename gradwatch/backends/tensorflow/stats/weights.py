@@ -14,7 +14,7 @@ from gradwatch.backends.tensorflow.gradients.measured import Gradients
 from gradwatch.backends.tensorflow.gradients.tensors import branch
 from gradwatch.backends.tensorflow.names import first_copy
 from gradwatch.backends.tensorflow.stats import sizes
-from gradwatch.backends.tensorflow.stats.totals import combined, totals
+from gradwatch.backends.tensorflow.stats.totals import combined, in_columns, totals
 from gradwatch.events.block import ABSENT
 from gradwatch.events.stats import WEIGHT_STATS, Stat
 
@@ -28,7 +28,8 @@ class Snapshot:
 
     # What the update must wait for.
     awaited: Effects
-    # On a detail step, after the update: the old weights as matrices, and the tables' rows.
+    # On a detail step, after the update: the old weights or their samples as matrices, and the
+    # rows of stats of those that are too large to keep.
     read: Callable[[], tuple[list[tf.Tensor], list[tf.Tensor]]]
     # As in `buffer.Recording`.
     gate: tf.Tensor | None = None
@@ -48,41 +49,51 @@ class WeightProbe:
         ]
         self._bundles = Bundles(specs, padded=True)
 
-    def before(self, wanted: tf.Tensor, *, every_step: bool) -> Snapshot:
-        """`every_step` says that `after` runs even when it is not `wanted`."""
+    def before(self, wanted: tf.Tensor, due: tf.Tensor, *, every_step: bool) -> Snapshot:
+        """`every_step` says that `after` runs even when it is not `wanted`.
+
+        A step is `wanted` if it is `due`, which is known before its gradients are, or if it fails.
+        """
         # Under XLA, both ways of a branch must fill equal buffers, which costs as much as copying.
         if internals.in_xla() or sizes.is_small(self._raw):
-            # Holding a weight makes the update copy it. So tables are read only after the update.
-            held, only_if = self._read(), wanted if every_step else None
+            held = self._read()
+            whole = self._whole_rows(None if internals.has_gpu() else due if every_step else wanted)
+
+            def rows() -> list[tf.Tensor]:
+                # Holding a table makes the update copy it. So it is read only after the update.
+                return whole + self._table_rows(wanted if every_step else None)
+
             if every_step or not self._strides or tf.distribute.has_strategy():
-                return Snapshot(
-                    held, lambda: (self._bundles.stack(held), self._table_rows(only_if))
-                )
+                return Snapshot(held + whole, lambda: (self._bundles.stack(held), rows()))
             # If the update also waits for `wanted`, and so for all gradients, XLA copies no weight.
             old = internals.barrier(self._bundles.stack(held))
-            return Snapshot([], lambda: (old, self._table_rows()), _one_after([*old, wanted]))
+            return Snapshot([], lambda: (old, rows()), _one_after([*old, *whole, wanted]))
 
         def keep() -> list[list[tf.Tensor]]:
-            return [self._bundles.stack(self._read()), self._table_rows()]
+            return [self._bundles.stack(self._read()), self._whole_rows() + self._table_rows()]
 
         def skip() -> list[list[tf.Tensor]]:
             blanks = [tf.zeros([spec.shape[0], 0], spec.dtype) for spec in self._bundles.specs()]
-            return [blanks, self._no_rows()]
+            return [blanks, self._no_whole_rows() + self._no_table_rows()]
 
-        old, rows = branch(wanted, keep, skip)
-        return Snapshot([*old, *rows], lambda: (old, rows))
+        old, kept = branch(wanted, keep, skip)
+        return Snapshot([*old, *kept], lambda: (old, kept))
 
     def after(self, snapshot: Snapshot) -> tf.Tensor:
         """float64 [variables, WEIGHT_STATS]."""
         old, rows = snapshot.read()
+        found = unmeasured = _unmeasured(len(self._raw.variables))
         if old:
             new = self._bundles.stack(self._read())
             moves = [after - before for after, before in zip(new, old, strict=True)]
-            found = self._bundles.collect([totals(WEIGHT_STATS, old, moves)])
+            kept = self._bundles.collect([totals(WEIGHT_STATS, old, moves)])
             factors = [[self._factor(name, stat) for stat in WEIGHT_STATS] for name in self._names]
-            rows = [*rows, found * np.array(factors) if self._strides else found]
-        unmeasured = tf.constant(ABSENT, tf.float64, [len(self._raw.variables), len(WEIGHT_STATS)])
-        return fill_in(join(rows), self._raw.places(self._tables + self._names), unmeasured)
+            kept = kept * np.array(factors) if self._strides else kept
+            found = fill_in(kept, self._raw.places(self._names), unmeasured)
+        if not rows:
+            return found
+        exact = fill_in(join(rows), self._raw.places([*self._strides, *self._tables]), unmeasured)
+        return tf.where(exact == ABSENT, found, exact)
 
     def _count(self, name: str) -> int:
         return len(range(0, self._raw.size(name), self._strides[name]))
@@ -98,16 +109,35 @@ class WeightProbe:
             for name, weight in self._weights.items()
         ]
 
+    def _whole_rows(self, only_if: tf.Tensor | None = None) -> list[tf.Tensor]:
+        """Of the sampled weights, from all their elements."""
+        if not self._strides:
+            return []
+        if only_if is not None:
+            return list(branch(only_if, self._whole_rows, self._no_whole_rows))
+        weights = [tf.reshape(_value(self._weights[name]), [1, -1]) for name in self._strides]
+        return [_without_update(totals(_OF_WEIGHTS, weights))]
+
+    def _no_whole_rows(self) -> list[tf.Tensor]:
+        return [_unmeasured(len(self._strides))] if self._strides else []
+
     def _table_rows(self, only_if: tf.Tensor | None = None) -> list[tf.Tensor]:
         if self._tables and only_if is not None:
-            return list(branch(only_if, self._table_rows, self._no_rows))
+            return list(branch(only_if, self._table_rows, self._no_table_rows))
         tables = [first_copy(self._raw.variables[name]) for name in self._tables]
-        places = [WEIGHT_STATS.index(stat) for stat in _OF_WEIGHTS]
-        nothing = tf.constant(ABSENT, tf.float64, [len(WEIGHT_STATS)])
-        return [fill_in(_table_totals(table), places, nothing)[None] for table in tables]
+        return [_without_update(_table_totals(table)[None]) for table in tables]
 
-    def _no_rows(self) -> list[tf.Tensor]:
-        return [tf.zeros([1, len(WEIGHT_STATS)], tf.float64) for _ in self._tables]
+    def _no_table_rows(self) -> list[tf.Tensor]:
+        return [_unmeasured(1) for _ in self._tables]
+
+
+def _unmeasured(count: int) -> tf.Tensor:
+    return tf.constant(ABSENT, tf.float64, [count, len(WEIGHT_STATS)])
+
+
+def _without_update(rows: tf.Tensor) -> tf.Tensor:
+    """From the columns of `_OF_WEIGHTS` to those of `WEIGHT_STATS`."""
+    return in_columns(rows, _OF_WEIGHTS, WEIGHT_STATS, ABSENT)
 
 
 def _value(weight: tf.Variable) -> tf.Tensor:

@@ -18,7 +18,7 @@ from gradwatch.recording.measuring import samples
 
 # A sparse gradient up to this size is simply made dense. A larger one's table is never copied.
 _LARGE_TABLE = 1 << 16
-# In a model with more weights than are worth a copy, each large tensor is sampled.
+# In a model with more weights than are worth a copy, each large tensor's update is sampled.
 _MOST_COPIED, _LARGE_WEIGHT = 1 << 24, 1 << 18
 # A sample aims at this size, with a stride between these two.
 _SAMPLE, _LEAST_STRIDE, _MOST_STRIDE = 1 << 14, 61, 251
@@ -26,7 +26,7 @@ _OF_WEIGHT = [stat for stat in WEIGHT_STATS if stat.of == "weight"]
 _OF_UPDATE = [stat for stat in WEIGHT_STATS if stat.of == "update"]
 _ORDER = [[*_OF_WEIGHT, *_OF_UPDATE].index(stat) for stat in WEIGHT_STATS]
 # A sample's total is the whole's, times its share of the elements to this power.
-_POWERS = np.array([{"norm": 0.5, "largest": 0}.get(stat.total, 1) for stat in WEIGHT_STATS])
+_POWERS = np.array([{"norm": 0.5, "largest": 0}.get(stat.total, 1) for stat in _OF_UPDATE])
 
 
 class GradientDetails:
@@ -55,10 +55,10 @@ class WeightDetails:
         self._before = [
             internals.copies([self._part(n, kept[n]) for n in names]) for names in self._lists
         ]
-        sampled = dict(zip(self._strides, self._before[1], strict=True))
+        sampled = zip(self._strides, self._before[1], strict=True)
         # For each weight that is sampled: the share of its elements in the sample.
-        self.shares = {name: len(sample) / kept[name].numel() for name, sample in sampled.items()}
-        self._weights = bundles.measure({**grads.variables, **sampled}, _OF_WEIGHT)
+        self.shares = {name: len(sample) / kept[name].numel() for name, sample in sampled}
+        self._weights = bundles.measure(grads.variables, _OF_WEIGHT)
         self._updates: list[bundles.Bundle] = []
 
     def finish(self, variables: Mapping[str, Tensor]) -> None:
@@ -77,11 +77,11 @@ class WeightDetails:
         """As `Rows.weights`."""
         weights = bundles.fetch([d._weights for d in details], columns, len(_OF_WEIGHT), ABSENT)
         updates = bundles.fetch([d._updates for d in details], columns, len(_OF_UPDATE), ABSENT)
-        found: Floats = np.concatenate([weights, updates], -1)[..., _ORDER]
-        for table, one in zip(found, details, strict=True):
+        for table, one in zip(updates, details, strict=True):
             for name, share in one.shares.items():
                 row = table[columns[name]]
                 row[:] = np.where(row == ABSENT, row, row / share**_POWERS)
+        found: Floats = np.concatenate([weights, updates], -1)[..., _ORDER]
         return found
 
 
