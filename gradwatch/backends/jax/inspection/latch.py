@@ -1,7 +1,6 @@
 """Keeps the arguments of the first step that fails. The host learns of it too late to do so."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,15 +11,12 @@ import numpy as np
 from gradwatch.backends.jax.inspection.arguments import Batch, Given
 from gradwatch.backends.jax.names import is_real, spelt
 from gradwatch.backends.jax.step.branches import replaced_if
-from gradwatch.backends.jax.step.sources import MOST_PACKED_OFTEN
 from gradwatch.chain.arrays import Array
 
 # Of a larger argument, no copy is kept.
 MOST_ELEMENTS = 1 << 25
 # Any other state of the latch is the place in `Latch._kinds` of the call that it keeps.
 _OPEN, _DISARMED = -1, -2
-# The leaves whose copies share one array: the place, the shape and the dtype of each.
-_Slot = tuple[tuple[int, tuple[int, ...], Any], ...]
 
 
 @dataclass
@@ -28,7 +24,8 @@ class Kind:
     """Calls of one step on arguments of the same types. `given` has those in place of leaves."""
 
     given: Given
-    slots: Sequence[_Slot]
+    # By the place of each leaf that is kept: where in the pool it is.
+    slots: Mapping[int, object]
     number: Array
     batch: Batch | None = None
 
@@ -39,7 +36,7 @@ class Latch:
         self._state: Array = np.int32(_DISARMED)
         self._kinds: dict[object, Kind] = {}
         # Batches of different shapes share the copy of the weights.
-        self._pool: dict[_Slot, Array] = {}
+        self._pool: dict[object, Array] = {}
 
     def arm(self, armed: bool) -> None:
         self._state = np.int32(_OPEN if armed else _DISARMED)
@@ -55,20 +52,21 @@ class Latch:
         types = tuple([(getattr(a, "shape", ()), getattr(a, "dtype", type(a))) for a in needed])
         key = given.arguments, given.structure, tuple(given.static.items()), types
         if (kind := self._kinds.get(key)) is None:
+            slots = {p: (p, t.shape, t.dtype) for p, t in _fitting(given).items()}
             abstract = replace(given, leaves=[jax.typeof(leaf) for leaf in given.leaves])
-            kind = Kind(abstract, _slots(given), placed(np.int32(len(self._kinds))))
+            kind = Kind(abstract, slots, placed(np.int32(len(self._kinds))))
             self._kinds[key] = kind
         self._current, kept = kind, []
         # They leave the pool, so that a step that raises leaves no donated array in it.
-        for slot in kind.slots:
+        for place, slot in kind.slots.items():
             held = self._pool.pop(slot, None)
-            kept.append(placed(_blank(given, slot)) if held is None else held)
+            kept.append(placed(_blank(given.leaves[place])) if held is None else held)
         return (placed(self._state), kind.number), kept
 
     def after(self, batch: Batch, state: Array | None, kept: Sequence[Array]) -> None:
         if state is not None:
             self._state, self._current.batch = state, batch
-            self._pool.update(zip(self._current.slots, kept, strict=True))
+            self._pool.update(zip(self._current.slots.values(), kept, strict=True))
 
     def is_open(self) -> bool:
         return int(self._state) < 0
@@ -78,7 +76,7 @@ class Latch:
         if self.is_open():
             return None
         kind = list(self._kinds.values())[int(self._state)]
-        return kind, dict(pair for slot in kind.slots for pair in _unpacked(slot, self._pool[slot]))
+        return kind, {place: self._pool[slot] for place, slot in kind.slots.items()}
 
 
 def kept_if(
@@ -88,7 +86,7 @@ def kept_if(
     state, number = latch
     due = failed & (state == _OPEN)
     if kept:
-        leaves = [_packed(given, slot) for slot in _slots(given)]
+        leaves = [_strong(given.leaves[place]) for place in _fitting(given)]
         kept = [_placed_like(leaf, copy) for leaf, copy in zip(leaves, kept, strict=True)]
         kept = replaced_if(due, leaves, kept)
     return jnp.where(due, number, state), kept
@@ -106,47 +104,21 @@ def loss_failed(result: Any) -> Array:
     return ~jnp.isfinite(next(named, next(bare, 0.0)))
 
 
-def _slots(given: Given) -> list[_Slot]:
-    """For the needed leaves, less those of arguments that are too large.
-
-    Each array costs the host time on every step, so an argument's small ones share a slot. Not so
-    with several devices, where that would bring sharded ones together.
-    """
-    slots: dict[object, _Slot] = {}
-    needed, packs = set(given.needed), jax.device_count() == 1
+def _fitting(given: Given) -> dict[int, Any]:
+    """The needed leaves' types by their places, less those of arguments that are too large."""
+    types: dict[int, Any] = {}
+    needed = set(given.needed)
     for places in given.places():
-        types = {place: jax.typeof(given.leaves[place]) for place in places if place in needed}
-        if sum(t.size for t in types.values()) > MOST_ELEMENTS:
-            continue
-        for place, t in types.items():
-            key = (
-                (places, t.dtype) if packs and is_real(t) and t.size <= MOST_PACKED_OFTEN else place
-            )
-            slots[key] = (*slots.get(key, ()), (place, t.shape, t.dtype))
-    return list(slots.values())
+        own = {place: jax.typeof(given.leaves[place]) for place in places if place in needed}
+        types |= own if sum(t.size for t in own.values()) <= MOST_ELEMENTS else {}
+    return types
 
 
-def _packed(given: Given, slot: _Slot) -> Array:
-    leaves = [_strong(given.leaves[place]) for place, _, _ in slot]
-    return jnp.concatenate(leaves, axis=None) if leaves[1:] else leaves[0]
-
-
-def _unpacked(slot: _Slot, copy: Array) -> Iterator[tuple[int, Array]]:
-    ends = np.cumsum([math.prod(shape) for _, shape, _ in slot])
-    parts = np.split(np.array(copy), ends[:-1]) if slot[1:] else [copy]
-    for (place, shape, _), part in zip(slot, parts, strict=True):
-        yield place, part.reshape(shape)
-
-
-def _blank(given: Given, slot: _Slot) -> Array:
+def _blank(leaf: Array) -> Array:
     """From NumPy if that will do, since JAX would compile for each shape."""
-    place, shape, dtype = slot[0]
-    if slot[1:]:
-        return np.zeros(sum(math.prod(shape) for _, shape, _ in slot), dtype)
-    leaf = given.leaves[place]
-    if isinstance(leaf, jax.Array) and (leaf.committed or not isinstance(dtype, np.dtype)):
+    if isinstance(leaf, jax.Array) and (leaf.committed or not isinstance(leaf.dtype, np.dtype)):
         return _strong(jnp.zeros_like(leaf))
-    return np.zeros(shape, dtype)
+    return np.zeros(np.shape(leaf), jax.typeof(leaf).dtype)
 
 
 def _strong(array: Array) -> Array:

@@ -8,18 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradwatch.backends.jax.step.sources import (
-    MOST_PACKED_OFTEN,
-    Source,
-    measuring,
-    measuring_dtype,
-)
+from gradwatch.backends.jax.step.sources import Source, measuring, measuring_dtype
 from gradwatch.backends.jax.step.totals import in_range, totals
 from gradwatch.chain.arrays import Array
 from gradwatch.events.block import ABSENT
 from gradwatch.events.stats import STATS
 
 _NORM = replace(STATS["norm"], total="norm")
+# Packing is a copy, and this is on every step.
+_MOST_PACKED = 1 << 12
 
 
 class Norms(NamedTuple):
@@ -69,6 +66,6 @@ def two_to(exponents: Array, dtype: Any) -> Array:
 
 @measuring
 def norms(arrays: Sequence[Array]) -> Norms:
-    columns = totals([_NORM], Source(arrays), measuring_dtype(arrays), MOST_PACKED_OFTEN)
+    columns = totals([_NORM], Source(arrays), measuring_dtype(arrays), _MOST_PACKED)
     squares, shifts = in_range(jnp, columns, np.array([array.size for array in arrays]))
     return Norms(jnp.sqrt(squares), shifts)

@@ -76,12 +76,12 @@ class Form:
 
         weights = np.full((len(self._sizes), len(WEIGHT_STATS)), ABSENT)
         for stats, places, table, shares in [
-            (OF_WEIGHTS, weighed, of_weights, 1),
+            (OF_WEIGHTS, weighed, of_weights, np.ones(len(weighed))),
             (OF_UPDATES, updated, of_updates, self._sampled_shares[updated]),
         ]:
             totals = t.true_totals(stats, table, self._sizes[places])
             for stat, total in zip(stats, totals.T, strict=True):
-                whole = np.divide(total, shares ** (0.5 if stat.total == "norm" else 1))
+                whole = total / shares ** (0.5 if stat.total == "norm" else 1)
                 column = WEIGHT_STATS.index(stat)
                 weights[places, column] = np.where(table[:, 0] == ABSENT, ABSENT, whole)
 

@@ -17,8 +17,7 @@ from gradwatch.events.block import Records
 
 # A pack is a matrix of this width, in which each array begins a row and ends with zeros.
 ROW = 256
-# Packing is a copy, so it is for smaller arrays where it is done on every step.
-MOST_PACKED, MOST_PACKED_OFTEN = 1 << 16, 1 << 12
+MOST_PACKED = 1 << 16
 
 
 class Source(NamedTuple):
