@@ -75,9 +75,11 @@ def keeps_order() -> bool:
     return bool(getattr(tf.compat.v1.get_default_graph(), "_add_control_dependencies", False))
 
 
-def off_the_tape() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def off_the_tape() -> Iterator[None]:
     """A tape that is still open would look for the gradient of each branch and call, and fail."""
-    return record.stop_recording() if record.could_possibly_record() else contextlib.nullcontext()
+    with record.stop_recording():
+        yield
 
 
 def barrier(tensors: Nested) -> Nested:

@@ -89,3 +89,15 @@ def test_a_chain_can_be_differentiated():
     found = jax.grad(lambda g: tx.update(g, tx.init(None))[0].sum())(gradient)
     norm = np.linalg.norm(gradient)
     np.testing.assert_allclose(found, gradient * gradient.sum() / norm**3 - 1 / norm, rtol=1e-4)
+
+
+def test_a_gradient_may_be_a_reshaped_constant(tmp_path):
+    optimizer, weights = optax.sgd(0.1), {"a": jnp.ones(1), "b": jnp.ones(4)}
+
+    def step(weights, state):
+        grads = jax.grad(lambda w: w["a"].reshape(()) + (w["b"] ** 2).sum())(weights)
+        return optimizer.update(grads, state, weights)
+
+    with gw.watch(tmp_path, optimizer, verbose=False) as watcher:
+        watcher.jit(step)(weights, optimizer.init(weights))
+    assert gw.open_run(tmp_path).stats().norm.tolist() == pytest.approx([1, 4])

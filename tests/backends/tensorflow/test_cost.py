@@ -108,7 +108,13 @@ def test_an_update_inside_an_open_tape_is_recorded(tmp_path):
         keras.optimizers.SGD(),
     )
 
-    gw.apply_grad_processors(optimizer, [gw.CheckGradient()])
+    def halved_by_a_tape(gradient, variable):
+        with tf.GradientTape() as own:
+            own.watch(gradient)
+            quarter = tf.reduce_sum(gradient**2) / 4
+        return own.gradient(quarter, gradient)
+
+    gw.apply_grad_processors(optimizer, [gw.CheckGradient(), gw.MapGradient(halved_by_a_tape)])
 
     @tf.function(jit_compile=True)
     def step():
@@ -121,6 +127,7 @@ def test_an_update_inside_an_open_tape_is_recorded(tmp_path):
     stats = gw.open_run(tmp_path).stats()
     assert stats.norm.tolist() == pytest.approx([800, 1600])
     assert stats.max_abs.tolist() == [1, 2]
+    assert gw.open_run(tmp_path).stats(at="applied").max_abs.tolist() == [0.5, 1]
 
 
 def test_a_variable_adds_one_op_to_a_usual_step(tmp_path):

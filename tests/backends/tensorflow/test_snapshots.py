@@ -88,6 +88,19 @@ def test_failures_are_counted_in_a_long_gradient(tmp_path, mode):
     assert row.estimated
 
 
+def test_graph_mode_measures_large_and_small_weights(tmp_path, sampled):
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        weights = [tf.Variable(tf.ones([size])) for size in (160_000, 4)]
+        optimizer = gw.apply_grad_processors(tf.compat.v1.train.GradientDescentOptimizer(0.5), [])
+        train_op = optimizer.minimize(tf.add_n(list(map(tf.nn.l2_loss, weights))))
+        session.run(tf.compat.v1.global_variables_initializer())
+        with gw.watch(tmp_path, optimizer, session=session, verbose=False):
+            session.run(train_op)
+    stats = gw.open_run(tmp_path).stats()
+    assert stats.estimated.tolist() == [True, False]
+    np.testing.assert_allclose(stats[["weight_norm", "update_norm"]], [[400, 200], [2, 1]], 1e-5)
+
+
 OPTIMIZERS = {
     "Adam": lambda: keras.optimizers.Adam(0.01, epsilon=1e-2, weight_decay=0.1, use_ema=True),
     "own clip": lambda: keras.optimizers.SGD(0.05, global_clipnorm=0.1),

@@ -80,9 +80,10 @@ def test_graph_mode(tmp_path):
         with tf.Graph().as_default(), tf.compat.v1.Session() as session:
             size = tf.compat.v1.placeholder(tf.float32, [])
             weight = tf.compat.v1.get_variable("w", initializer=[1.0, 2.0])
+            tf.compat.v1.get_variable("unused", initializer=0.0)
             optimizer = tf.compat.v1.train.AdamOptimizer(0.1)
             gw.apply_grad_processors(optimizer, [gw.SkipSpikes()])
-            train_op = optimizer.minimize(size * tf.reduce_sum(weight**2))
+            train_op = optimizer.minimize(1e-4 * size * tf.reduce_sum(weight**2))
             session.run(tf.compat.v1.global_variables_initializer())
             with gw.watch(folder, optimizer, session=session):
                 for value in sizes:

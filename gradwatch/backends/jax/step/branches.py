@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Literal
 
 from gradwatch.backends.jax import internals
 from gradwatch.chain.arrays import Array
@@ -54,14 +55,18 @@ def for_a_branch(arrays: Sequence[Array]) -> list[Array]:
     equations, _ = internals.equations_so_far(arrays)
     makers = {variable: equation for equation in equations for variable in equation.outvars}
 
+    def maker_of_input(equation: Any) -> Any:
+        first = equation.invars[0]
+        return None if isinstance(first, Literal) else makers.get(first)
+
     def is_stored(array: Array) -> bool:
         maker = makers.get(internals.variable_of(array))
         while maker and maker.primitive.name == "reshape":
-            maker = makers.get(maker.invars[0])
+            maker = maker_of_input(maker)
         # A dense kernel's gradient. On one device, XLA transposes it within the product.
         is_matrix = array.ndim == 2 and 1 not in array.shape and jax.device_count() == 1
         if maker and maker.primitive.name == "transpose" and is_matrix:
-            maker = makers.get(maker.invars[0])
+            maker = maker_of_input(maker)
         return maker is None or maker.primitive.name in _STORED
 
     stored = list(map(is_stored, arrays))

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
+from gradwatch.backends.tensorflow import internals
 from gradwatch.backends.tensorflow.aliases import Nested
 from gradwatch.events.block import HISTOGRAM_SAMPLE
 
@@ -106,6 +107,7 @@ def _fits(stack: _Stack, widest: _Stack) -> bool:
     return widest.size <= HISTOGRAM_SAMPLE and padding <= _MOST_PADDING
 
 
+@internals.off_the_tape()
 def map_by_shape(function: Callable[..., Nested], *lists: Sequence[tf.Tensor]) -> list[Nested]:
     """`map`, but a shape that comes again is traced once. Large tensors are too large to stack."""
     calls = list(zip(*lists, strict=True))

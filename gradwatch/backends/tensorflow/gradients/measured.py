@@ -75,7 +75,7 @@ class Gradients:
         return tf.reduce_all(tf.math.is_finite(self.norms))
 
     def global_norm(self) -> tf.Tensor:
-        return row_norms(tf.where(self.norms != ABSENT, self.norms, 0)[None])[0]
+        return row_norms(tf.where(tf.not_equal(self.norms, ABSENT), self.norms, 0)[None])[0]
 
     def unscaled(self) -> "Gradients":
         if self.loss_scale is None:
@@ -219,4 +219,4 @@ def _clip_factor(norm: tf.Tensor, limit: float | list[float]) -> tf.Tensor:
 
 
 def _times(values: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
-    return tf.where(values == ABSENT, values, values * factor)
+    return tf.where(tf.equal(values, ABSENT), values, values * factor)

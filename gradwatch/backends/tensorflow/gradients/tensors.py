@@ -89,7 +89,8 @@ def _first_places(rows: tf.Tensor, height: int, lookups: int) -> tf.Tensor:
         # Number the distinct rows, so that the work does not grow with the table.
         order = tf.argsort(rows)
         ranked = tf.gather(rows, order)
-        ranks = tf.cumsum(tf.cast(ranked != tf.concat([ranked[:1], ranked[:-1]], 0), tf.int32))
+        is_new = tf.not_equal(ranked, tf.concat([ranked[:1], ranked[:-1]], 0))
+        ranks = tf.cumsum(tf.cast(is_new, tf.int32))
         rows, height = tf.math.unsorted_segment_sum(ranks, order, tf.size(rows)), tf.size(rows)
     return tf.gather(tf.math.unsorted_segment_min(places, rows, height), rows)
 
@@ -133,6 +134,7 @@ def measurable(tensor: tf.Tensor) -> tf.Tensor:
     return tensor if tensor.dtype == tf.float64 else tf.cast(tensor, tf.float32)
 
 
+@internals.off_the_tape()
 def branch(
     condition: tf.Tensor, if_true: Callable[[], Nested], if_false: Callable[[], Nested]
 ) -> Nested:

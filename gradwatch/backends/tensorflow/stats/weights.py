@@ -93,7 +93,7 @@ class WeightProbe:
         if not rows:
             return found
         exact = fill_in(join(rows), self._raw.places([*self._strides, *self._tables]), unmeasured)
-        return tf.where(exact == ABSENT, found, exact)
+        return tf.where(tf.equal(exact, ABSENT), found, exact)
 
     def _count(self, name: str) -> int:
         return len(range(0, self._raw.size(name), self._strides[name]))

@@ -75,7 +75,7 @@ class Step:
 
     def run(self) -> Applied:
         memories = self.state.spike_memories(self.layout)
-        with tf.control_dependencies(self.state.memory.initializers), internals.off_the_tape():
+        with tf.control_dependencies(self.state.memory.initializers):
             judges = {
                 index: SpikeJudge(stage, memories[index], memories[index].read_value())
                 for index, stage in enumerate(self.layout.chain)
