@@ -128,7 +128,7 @@ def _incident(view: View, incident: Incident) -> None:
         with column:
             draggable(chart, key)
     if view.variables:
-        stat = view.outline.stats[0]
+        stat = view.outline.size_stat
         scope = Scope(run, view.variables, stat, steps=steps, attempt=incident.attempt)
         draggable(grid.heatmap(scope, marked=incident.variables[:1]), "lead-up")
 

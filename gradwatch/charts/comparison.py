@@ -38,6 +38,7 @@ class Medians(NamedTuple):
     table: pd.DataFrame
     # By run: the steps that its medians are over.
     spans: dict[str, range]
+    estimated: bool = False
 
     @property
     def over(self) -> str:
@@ -90,17 +91,19 @@ def variable_across(
     runs: Mapping[str, Run], variable: str, stat: str, steps: range | None, at: str | None = None
 ) -> go.Figure:
     ours = next((run for run in runs.values() if variable in outline(run).names), None)
-    lines, renamed = [], dict[str, str]()
+    lines, renamed, estimated = [], dict[str, str](), False
     for name, label, pen in _pens(runs):
         theirs = outline(runs[name])
         own = paired(outline(ours).variables, theirs.variables).get(variable) if ours else None
         if own is None or at not in (None, *theirs.taps):
             continue
-        numbers, values, measured = Scope(runs[name], (own,), stat, at).read(steps)
+        scope = Scope(runs[name], (own,), stat, at)
+        numbers, values, measured = scope.read(steps)
+        estimated |= scope.is_estimated
         rows = np.flatnonzero(measured)[np.argsort(numbers[measured[:, 0]], kind="stable")]
         lines.append(Line(label, numbers[rows], values[rows, 0], pen))
         renamed |= {name: own} if own != variable else {}
-    title = f"{_title(stat, at)} of {shorten(variable, 60)}"
+    title = f"{_title(stat, at, estimated)} of {shorten(variable, 60)}"
     reading = "One line for each run that has this variable."
     reading += "".join(f" In {name}, it is {own}." for name, own in renamed.items())
     return line_chart(title, reading, lines, compared=True)
@@ -126,6 +129,7 @@ def recent_medians(
     end = min((own[-1] for own in finite.values()), default=0)
     share_steps = all(own[0] <= end for own in finite.values())
     table, spans = pd.DataFrame(np.nan, pd.Index(variables, name="variable"), list(runs)), {}
+    estimated = False
     for name, own in finite.items():
         last = end if share_steps else own[-1]
         # Where few steps were logged, the window is widened until it holds one.
@@ -134,13 +138,14 @@ def recent_medians(
         held = [variable for variable in variables if variable in names[name]]
         scope = Scope(runs[name], tuple(names[name][variable] for variable in held), stat, at)
         values = scope.read(spans[name])[1]
+        estimated |= scope.is_estimated
         medians = pd.DataFrame(np.where(np.isfinite(values), values, np.nan)).median()
         table.loc[held, name] = medians.to_numpy()
-    return Medians(table, spans)
+    return Medians(table, spans, estimated)
 
 
 def depth_across(medians: Medians, stat: str, at: str | None = None) -> go.Figure:
-    title, table = f"{_title(stat, at)}, variable by variable", medians.table
+    title, table = f"{_title(stat, at, medians.estimated)}, variable by variable", medians.table
     if not medians.spans:
         return style.nothing(title, "Nothing finite was recorded for these steps.")
     series = []
@@ -151,8 +156,9 @@ def depth_across(medians: Medians, stat: str, at: str | None = None) -> go.Figur
     return profile_chart(title, reading, list(table.index), series, np.empty(0, int))
 
 
-def _title(stat: str, at: str | None) -> str:
-    return STATS[stat].label + f" at {at!r}" * (at not in (None, "raw"))
+def _title(stat: str, at: str | None, estimated: bool) -> str:
+    tap = f" at {at!r}" * (at not in (None, "raw"))
+    return STATS[stat].label + tap + " (estimated)" * estimated
 
 
 def _pens(runs: Mapping[str, object]) -> Iterator[tuple[str, str, style.Spec]]:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from gradwatch.charts.variables.close_up import MAX_LINES
 from gradwatch.charts.variables.grid import Pool
 from gradwatch.checks import Finding
+from gradwatch.checks.merging import is_set_up
 from gradwatch.checks.registry import is_event
 from gradwatch.runs.outline import Outline
 
@@ -61,12 +62,11 @@ def _evidence(finding: Finding, outline: Outline) -> Evidence:
         return Evidence("rules", variables, step=step, attempt=attempt)
     if kind in ("damaged_file", "missing_steps", "overlapping_writers"):
         return Evidence("overview")
-    is_set_up = "set_up" in finding.evidence
-    is_of_layers = finding.layers and (is_set_up or kind == "not_learning")
+    is_of_layers = finding.layers and (is_set_up(finding) or kind == "not_learning")
     if is_of_layers or kind in (*_LAYER_STATS, "data_scale", "loss_mismatch"):
         stat = "max_logit" if "max_logit" in finding.evidence else _LAYER_STATS.get(kind, "rms")
         # The set-up is judged by the first probe, and stuck units by the last.
-        probed = finding.last_step if kind in _LAYER_STATS and not is_set_up else step
+        probed = finding.last_step if kind in _LAYER_STATS and not is_set_up(finding) else step
         layers = tuple(finding.layers[:MAX_LINES])
         return Evidence("layers", step=probed, stat=stat, attempt=attempt, layer=layers)
     steps = _with_context(finding, outline)

@@ -24,7 +24,7 @@ _STEPS_BEFORE, _STEPS_AFTER = 40, 8
 _OUTCOMES = {
     "applied": "The update was applied.",
     "accumulated": "The gradient was being accumulated.",
-    "skipped": "CheckGradient held the update back.",
+    "skipped": "The update was skipped.",
     "overflow": "The loss scaler skipped the update.",
 }
 _FINITE = "rgba(61, 127, 224, 0.3)"

@@ -84,7 +84,7 @@ def page_title(name: str, facts: Sequence[str]) -> str:
 def verdict(findings: Sequence[Finding], outline: Outline) -> str:
     """The banner at the top of the Overview and of a report."""
     level, answer, remark = verdict_of(findings, outline)
-    body = f"<strong>{escape(answer)}</strong>{_div('quiet', remark)}"
+    body = f"<strong>{escape(answer)}</strong>{_div('quiet', escape(remark))}"
     return _banner(level, body, "gw-verdict")
 
 

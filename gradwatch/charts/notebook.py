@@ -87,6 +87,8 @@ def compare(
     steps: range | None = None,
 ) -> go.Figure:
     """Several runs on one axis: their global norms, or a stat of one variable."""
+    if isinstance(runs, Run):
+        raise TypeError("compare takes a list of runs, as in compare([run, other]).")
     named: dict[str, Run] = {}
     for run in map(_checked, runs):
         named[run.path if run.name in named else run.name] = run
@@ -104,7 +106,7 @@ def _scope(run: Run, regex: str, stat: str | None, at: str | None, steps: range 
     names = matching(regex, outline.names)
     if outline.names and not names:
         raise ValueError(Fixes(outline.dialect.framework).no_match(regex, outline.names))
-    return Scope(run, tuple(names), stat or next(iter(outline.stats), "norm"), at, steps)
+    return Scope(run, tuple(names), stat or outline.size_stat, at, steps)
 
 
 def _checked(run: object) -> Run:

@@ -44,6 +44,7 @@ def medians_tables(medians: Medians, stat: str, at: str) -> tuple[pd.DataFrame, 
     table = medians.table.rename(columns=lambda n: f"run {n}" if n in _NO_RUNS else printable(n))
     shown = table
     if table.shape[1] > 1:
+        # Of two runs, there is no need to say which is farthest from the first.
         ranked = _by_difference(table).iloc[:, : table.shape[1] - 1]
         shown, table = ranked.join(table), table.join(ranked)
     export = table.assign(stat=stat, tap=at, steps=medians.over.removeprefix("steps "))

@@ -45,9 +45,12 @@ class Scope:
     def title(self) -> str:
         tap = f" at {self.at!r}" if self.at and self.at not in self.outline.taps[:1] else ""
         label = STATS[self.stat].label if self.stat in STATS else self.stat
+        return label + tap + " (estimated)" * self.is_estimated
+
+    @property
+    def is_estimated(self) -> bool:
         sampled = self.outline.estimated_updates if self.stat.startswith("update_") else frozenset()
-        is_estimated = self.outline.estimated or not sampled.isdisjoint(self.variables)
-        return label + tap + " (estimated)" * is_estimated
+        return self.outline.estimated or not sampled.isdisjoint(self.variables)
 
     @cached_property
     def pooled(self) -> Envelope:

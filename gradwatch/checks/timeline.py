@@ -157,8 +157,7 @@ class Timeline:
 
     @property
     def size_stat(self) -> str:
-        """`norm`, unless another tool logged only the RMS."""
-        return self.outline.stats[0] if self.outline.stats else "norm"
+        return self.outline.size_stat
 
     def sizes_at(self, step: int) -> Floats:
         """Each variable's `size_stat` on a step, with 0 for one that has no finite one."""

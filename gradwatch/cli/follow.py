@@ -13,9 +13,9 @@ from gradwatch.checks.verdict import verdict_of
 from gradwatch.cli.usage import warn
 from gradwatch.live.follower import Follower
 from gradwatch.live.pace import Pace
-from gradwatch.report.findings import Checked, is_empty, json_row, print_findings
+from gradwatch.report.findings import Checked, json_row, print_findings
 from gradwatch.runs import Run, find_runs
-from gradwatch.runs.overview import outline
+from gradwatch.runs.overview import is_empty, outline
 
 
 def follow_runs(

@@ -102,7 +102,8 @@ def _spelt(settings: Settings, name: str) -> str:
 
 def _widest_gap(runs: Sequence[Run]) -> dict[str, list[str]]:
     """Two schedules can have the same start, peak and end, and take different ways."""
-    rates = pd.DataFrame({n: pd.Series(*_rates(run)[::-1]) for n, run in enumerate(runs)})
+    by_step = (pd.Series(rates, steps) for steps, rates in map(_rates, runs))
+    rates = pd.DataFrame(dict(enumerate(by_step)))
     highest, lowest = (rates.max(axis=1).to_numpy(float), rates.min(axis=1).to_numpy(float))
     if np.allclose(highest, lowest, rtol=1e-3, atol=1e-6 * highest.max(initial=0)):
         return {}

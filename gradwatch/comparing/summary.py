@@ -50,7 +50,7 @@ def summarize(root: PathLike, *, tags: TagPatterns | None = None) -> pd.DataFram
 def summary_of(run: Run) -> Summary:
     try:
         findings, outline = diagnose(run), overview.outline(run)
-        if run.damage and not (outline.phases or outline.cuts or overview.scalar_tags(run)):
+        if run.damage and overview.is_empty(run):
             return unreadable(f"None of its steps can be read: {run.damage[0].cause}.")
         verdict, first = verdict_of(findings, outline).word, next(iter(findings), None)
         steps = run.steps()

@@ -40,7 +40,7 @@ def prepare_other_pages(library: Library, name: str, tags: tuple[str, ...] = ())
             run = library.open(name, tags)
             outline = overview.outline(run)
             if outline.variables:
-                scope = Scope(run, outline.names, outline.stats[0])
+                scope = Scope(run, outline.names, outline.size_stat)
                 grid.heatmap(scope)
                 close_up.distribution(scope, scope.largest())
             clipping.norms_at_clip(run)

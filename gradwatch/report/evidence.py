@@ -31,7 +31,7 @@ def evidence_of(run: Run, finding: Finding, activations: pd.DataFrame) -> Iterat
     elif found.page == "layers":
         yield from _probe(run, finding, found, activations)
     elif found.page == "variables":
-        stat = found.stat or outline.stats[0]
+        stat = found.stat or outline.size_stat
         scope = Scope(run, found.var, stat, found.at, found.steps, found.attempt)
         yield chart(close_up.variable_lines(scope))
 

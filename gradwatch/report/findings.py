@@ -39,12 +39,7 @@ def check_each(runs: Sequence[Run], progress: Progress) -> Iterator[Checked]:
             yield Checked(run, [], verdict, error=str(error))
         else:
             verdict = verdict_of(findings, overview.outline(run))
-            yield Checked(run, findings, verdict, is_empty(run))
-
-
-def is_empty(run: Run) -> bool:
-    outline = overview.outline(run)
-    return not (outline.phases or outline.cuts or overview.scalar_tags(run))
+            yield Checked(run, findings, verdict, overview.is_empty(run))
 
 
 def print_findings(result: Checked) -> None:

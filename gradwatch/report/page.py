@@ -127,7 +127,7 @@ def _section(run: Run, findings: Sequence[Finding]) -> Iterator[str]:
         yield from evidence_of(run, finding, activations)
     yield from map(chart, History(run).charts().values())
     if outline.variables:
-        scope = Scope(run, outline.names, outline.stats[0])
+        scope = Scope(run, outline.names, outline.size_stat)
         yield chart(grid.heatmap(scope))
         if not scope.is_empty:
             yield chart(depth.depth_profile(scope, scope.at_step()))

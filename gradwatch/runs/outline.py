@@ -64,8 +64,7 @@ class Outline:
     variables: tuple[Variable, ...] = ()
     # Those that hold per-variable stats. The first is the default.
     taps: tuple[str, ...] = ()
-    # Those that the run holds. The first best shows a gradient's size: it is "norm" unless the
-    # tool logged only the RMS.
+    # Those that the run holds, `size_stat` first.
     stats: tuple[str, ...] = ()
     # Whether some of the stats are estimates.
     estimated: bool = False
@@ -94,6 +93,11 @@ class Outline:
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(variable.name for variable in self.variables)
+
+    @property
+    def size_stat(self) -> str:
+        """What best shows a gradient's size: "norm", unless the tool logged only the RMS."""
+        return self.stats[0] if self.stats else "norm"
 
     @property
     def overlapping(self) -> set[int]:

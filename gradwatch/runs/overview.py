@@ -71,3 +71,8 @@ def tag_unit(run: Run, tag: str) -> Unit:
     """What the `step` of a scalar tag counts. Different units must not share an axis."""
     series = snapshot(run).scalars.get(tag)
     return unit_of(tag) if series and not series[0].file.ours else "step"
+
+
+def is_empty(run: Run) -> bool:
+    found = outline(run)
+    return not (found.phases or found.cuts or scalar_tags(run))

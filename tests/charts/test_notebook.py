@@ -86,6 +86,8 @@ def test_runs_are_compared_even_if_they_share_a_name(run, tmp_path):
     theirs, ours = charts.compare([run, other], "dense_1/bias").data
     np.testing.assert_array_equal(theirs.y, 4 * ours.y)
     assert len(charts.compare([run, other]).data) == 2
+    with pytest.raises(TypeError, match="a list of runs"):
+        charts.compare(run)
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -19,7 +19,9 @@ def mlp(depth=2, *tail):
     return nn.Sequential(*hidden, nn.Linear(64, 10), *tail)
 
 
-def train(folder, model, rate=0.03, steps=30, loss=None, clears=True, clip=None, garbage=None):
+def train(
+    folder, model, rate=0.03, steps=30, loss=None, clears=True, clip=None, garbage=None, last=32
+):
     optimizer = torch.optim.SGD(model.parameters(), rate, momentum=0.9)
     scaler = torch.amp.GradScaler("cpu", enabled=clip is not None)
 
@@ -38,6 +40,7 @@ def train(folder, model, rate=0.03, steps=30, loss=None, clears=True, clip=None,
     with gw.watch(folder, optimizer, model=model, **options) as watcher:
         step = watcher.wrap(train_step)
         for index, rows in enumerate(torch.randint(len(LABELS), (steps, 32))):
+            rows = rows[:last] if index == steps - 1 else rows
             x = PIXELS[rows].float() / 16 * (300 if index == garbage else 1)
             watcher.step(loss=step(x, LABELS[rows]))
     return gw.diagnose(gw.open_run(folder))
@@ -74,6 +77,13 @@ def test_a_weighted_or_shifted_loss_that_falls_raises_no_alarm(tmp_path, factor,
         return factor * nn.functional.cross_entropy(logits, labels) + offset
 
     assert alarms(train(tmp_path, mlp(), 0.03 / factor, 120, loss)) == []
+
+
+def test_a_summed_loss_with_a_short_last_batch_raises_no_alarm(tmp_path):
+    def loss(logits, labels):
+        return nn.functional.cross_entropy(logits, labels) * len(labels)
+
+    assert alarms(train(tmp_path, mlp(), 0.001, 60, loss, last=9)) == []
 
 
 @pytest.mark.parametrize("factor", [0.25, 10])

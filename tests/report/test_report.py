@@ -35,6 +35,12 @@ def runs(tmp_path):
     return tmp_path / "runs"
 
 
+def test_a_log_with_variables_but_no_size_is_reported(tmp_path):
+    write_log(tmp_path / "means", {"gradient_mean/fc.weight": [0.1, 0.2, np.nan]})
+    assert report(tmp_path / "means", "-o", tmp_path / "report.html").exit_code == 0
+    assert "means" in (tmp_path / "report.html").read_text()
+
+
 def test_the_report_draws_offline_with_names_as_text(runs, tmp_path):
     output = tmp_path / "report.html"
     assert report(runs, "-o", output, "--tag", "mine/<var>").exit_code == 0

@@ -1,5 +1,6 @@
 """The matrix of what each rule of a chain did to each variable."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -46,7 +47,8 @@ def rule_matrices(
 ) -> list[go.Figure]:
     """As many as it takes for each to fit across a page."""
     rules = _each_rule(chain)
-    size = -(-len(rules) // -(-len(rules) // _MAX_COLUMNS)) if rules else 1
+    count = math.ceil(len(rules) / _MAX_COLUMNS)
+    size = math.ceil(len(rules) / count) if rules else 1
     parts = [rules[start : start + size] for start in range(0, len(rules) or 1, size)]
     return [_matrix(chain, part, variables, marked) for part in parts]
 

@@ -49,7 +49,7 @@ def distribution(scope: Scope, variable: str) -> go.Figure:
     magnitudes = scope.outline.ours
     edges, shares = _shares(table, columns, magnitudes)
     # Only some histograms are drawn, so failures are taken from the norms of all steps.
-    alone, stat = scope.only([variable]), scope.outline.stats[0]
+    alone, stat = scope.only([variable]), scope.outline.size_stat
     sizes = (alone if alone.stat == stat else replace(alone, stat=stat)).pooled
     failed = np.append(sizes.failures(variable), table["step"][~table["finite"]])
     z = np.where(shares > 0, shares, np.nan).astype(np.float32)

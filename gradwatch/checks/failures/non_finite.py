@@ -63,7 +63,7 @@ def _report(timeline: WholePhase, group: list[Incident]) -> Finding:
     if harmed := first.harmed_trainable + first.harmed_non_trainable:
         evidence["harmed_weights"] = ", ".join(harmed)
     tag = _failed_tag(timeline, first)
-    sentences = [*_onset(timeline, first, tag), *_aftermath(first, last, count, timeline.unit)]
+    sentences = [*_onset(timeline, first, tag), *_aftermath(timeline, first, last, count)]
     if replaced.any():
         sentences.append(f"A restart replaced {int(replaced.sum()):,} more that failed.")
     if first.outcome == "overflow" and (step := collapsed_from(timeline)) is not None:
@@ -156,11 +156,14 @@ def _onset(timeline: Timeline, incident: Incident, tag: str | None) -> Iterator[
         yield f"{stage} spread it to {counted(incident.spread_to, 'variable')}."
 
 
-def _aftermath(first: Incident, last: Incident, count: int, unit: str) -> Iterator[str]:
+def _aftermath(timeline: Timeline, first: Incident, last: Incident, count: int) -> Iterator[str]:
+    unit = timeline.unit
     if first.harmed_trainable:
         yield f"It reached the weights of {listing(first.harmed_trainable)}."
     elif first.outcome in ("skipped", "overflow"):
-        guard = "CheckGradient" if first.outcome == "skipped" else "The loss scaler"
+        is_checked = any(stage.kind == "CheckGradient" for stage in timeline.phase.chain)
+        skipper = "CheckGradient" if is_checked else "The optimizer"
+        guard = skipper if first.outcome == "skipped" else "The loss scaler"
         yield f"{guard} kept it out of the trainable weights."
     if first.harmed_non_trainable:
         yield f"The forward pass left NaN or Inf in {listing(first.harmed_non_trainable)}."

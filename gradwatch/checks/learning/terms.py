@@ -15,6 +15,7 @@ class Terms(NamedTuple):
 
     recorded: float
     own: float
+    rows: int
 
     @property
     def ratio(self) -> float:
@@ -27,8 +28,9 @@ def terms(timeline: Timeline) -> list[Terms]:
     if not probes or _is_clipped(probes[0].heads[0]):
         return []
     losses = timeline.column("loss")
-    found = (Terms(float(losses[timeline.row_of(p.step)]), p.heads[0].value or 0) for p in probes)
-    return [each for each in found if 0 < each.recorded < math.inf and each.own > 0]
+    found = [_terms(probe.heads[0], losses[timeline.row_of(probe.step)]) for probe in probes]
+    found = [each for each in found if 0 < each.recorded < math.inf and each.own > 0]
+    return [each for each in found if not _is_another_sum(each, found[0])]
 
 
 def loss_weight(timeline: Timeline) -> float:
@@ -37,6 +39,16 @@ def loss_weight(timeline: Timeline) -> float:
     if not ratios or any(1 / ALIKE < ratio < ALIKE for ratio in (ratios[0], ratios[-1])):
         return 1.0
     return ratios[-1]
+
+
+def _terms(head: Head, loss: float) -> Terms:
+    return Terms(float(loss), head.value or 0, max(head.targets.shape[:1], default=1) or 1)
+
+
+def _is_another_sum(later: Terms, first: Terms) -> bool:
+    """A loss that is summed over the batch has another factor in a short one."""
+    change = (later.ratio / later.rows) / (first.ratio / first.rows)
+    return later.rows != first.rows and 1 / ALIKE < change < ALIKE
 
 
 def _is_clipped(head: Head) -> bool:

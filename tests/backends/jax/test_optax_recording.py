@@ -146,6 +146,7 @@ def test_the_optimizers_own_skipping_and_accumulating_are_outcomes(tmp_path):
     assert steps.outcome.tolist() == ["accumulated", "applied", "skipped", "accumulated", "applied"]
     assert steps.step[steps.detail].tolist() == [0, 1, 2]
     assert loops.recorded(tmp_path, "max_abs", "applied").loc[1].max() <= 0.5
+    assert "The optimizer kept it out" in gw.diagnose(gw.open_run(tmp_path))[0].message
 
 
 def test_steps_in_a_scan_are_each_a_row(tmp_path):

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradwatch as gw
+from gradwatch import charts
 from gradwatch.charts.scope import Scope
 from gradwatch.runs.overview import outline
 from gradwatch.runs.run import snapshot
@@ -161,6 +162,7 @@ def test_a_large_model_has_its_updates_estimated_and_its_weights_measured(tmp_pa
     run = gw.open_run(tmp_path)
     assert outline(run).estimated_updates == {"0.weight", "1.weight"}
     assert Scope(run, ("0.weight",), "update_norm").title == "Update norm (estimated)"
+    assert "(estimated)" in charts.compare([run], "0.weight", stat="update_norm").layout.title.text
     found = run.stats().set_index("variable")
     for name, p in model.named_parameters():
         truth, is_sampled = np.linalg.norm(m.as_numpy(p) - before[name]), p.numel() > 1 << 18
