@@ -1,5 +1,6 @@
 """What a check can be given. `diagnosis` makes these, and all checks share what they compute."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -38,7 +39,7 @@ class WholePhase(Timeline):
 
     @cached_property
     def failures(self) -> Failures:
-        return Failures(self)
+        return Failures(weakref.proxy(self))  # a cycle would keep the run's tables in memory
 
     @cached_property
     def incidents(self) -> list[Incident]:

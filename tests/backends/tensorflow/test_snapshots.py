@@ -147,13 +147,15 @@ def branches(lines):
     return sum(" conditional(" in line or " while(" in line for line in lines)
 
 
-def test_xla_copies_no_large_weight_and_has_one_branch(tmp_path, monkeypatch, sampled):
+def test_xla_copies_no_large_weight_and_branches_once_on_each_side_of_the_update(
+    tmp_path, monkeypatch, sampled
+):
     monkeypatch.setattr(latch, "MOST_KEPT_UNDER_XLA", 0)
     usual = program(tmp_path, slim())
     of_kernels = [line for line in usual if "= f32[256,256]" in line]
     assert of_kernels
     assert not [line for line in of_kernels if " copy(" in line]
-    assert branches(usual) == 1
+    assert branches(usual) == 2
 
 
 def test_xla_has_no_branch_for_a_small_model(tmp_path):
