@@ -29,9 +29,8 @@ class Growing:
         self.folder, self.name = folder, f"{variables} variables at {pace} steps a second"
         self._variables, self._block_steps = variables, round(pace * _DRAIN_SECONDS)
         self._attempt = Attempt(folder).phase(steady(1, variables), loss=2.0)
-        self.drain(
-            64 // self._block_steps
-        )  # the first steps stay in the window, so write them alike
+        # The first steps stay in the window, so write them alike.
+        self.drain(64 // self._block_steps)
         self._follower = Follower(gw.open_run(folder))
         while (left := start - self._attempt.next_step) > 0:
             self._write(min(left, 10_000), None if left > 10_000 else self._block_steps)

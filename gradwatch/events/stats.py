@@ -35,6 +35,11 @@ class Stat:
     # Whether it lies between 0 and 1, and so is never drawn on a logarithmic scale.
     is_share: bool = False
 
+    @property
+    def sample_power(self) -> float:
+        """A sample's total is the whole's, times its share of the elements to this power."""
+        return {"norm": 0.5, "largest": 0}.get(self.total, 1)
+
 
 def _mean(total: _Totals, size: _Totals) -> _Totals:
     return total / np.maximum(size, 1)
@@ -86,4 +91,6 @@ UPDATE_RATIO = "update_ratio"
 # Measured on detail steps. Those of the weights are the same at every tap.
 GRADIENT_STATS = tuple(stat for stat in _TABLE if stat.of == "gradient")
 WEIGHT_STATS = tuple(stat for stat in _TABLE if stat.of in ("weight", "update"))
+OF_WEIGHTS = tuple(stat for stat in WEIGHT_STATS if stat.of == "weight")
+OF_UPDATES = tuple(stat for stat in WEIGHT_STATS if stat.of == "update")
 DETAIL_STATS = tuple(stat.name for stat in GRADIENT_STATS + WEIGHT_STATS)

@@ -21,14 +21,12 @@ from gradwatch.backends.jax.step.totals import quick_squares, totals, totals_by_
 from gradwatch.chain.arrays import Array
 from gradwatch.events.block import ABSENT
 from gradwatch.events.manifest import VariableInfo
-from gradwatch.events.stats import GRADIENT_STATS, WEIGHT_STATS
+from gradwatch.events.stats import GRADIENT_STATS, OF_UPDATES, OF_WEIGHTS
 
 # A branch keeps all that it reads. So the large variables of a large model are measured in parts,
 # as the backward pass goes, and their updates are estimated from a sample.
 _LARGE_MODEL, _LEAST_IN_A_PART = 1 << 24, 1 << 21
 UPDATE_SAMPLE = 1 << 14
-OF_WEIGHTS = tuple(stat for stat in WEIGHT_STATS if stat.of == "weight")
-OF_UPDATES = tuple(stat for stat in WEIGHT_STATS if stat.of == "update")
 
 
 class Tap(NamedTuple):

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradwatch.backends.jax.step import totals as t
-from gradwatch.backends.jax.step.details import OF_UPDATES, OF_WEIGHTS, UPDATE_SAMPLE, Subjects
+from gradwatch.backends.jax.step.details import UPDATE_SAMPLE, Subjects
 from gradwatch.backends.jax.step.layout import Layout
 from gradwatch.chain.arrays import Array
 from gradwatch.events.block import ABSENT, HISTOGRAM_BINS, Floats, Records
-from gradwatch.events.stats import GRADIENT_STATS, WEIGHT_STATS
+from gradwatch.events.stats import GRADIENT_STATS, OF_UPDATES, OF_WEIGHTS, WEIGHT_STATS
 from gradwatch.recording.backend import FACTS, Summary
 from gradwatch.recording.measuring.samples import GRADIENT_WIDTH
 
@@ -81,7 +81,7 @@ class Form:
         ]:
             totals = t.true_totals(stats, table, self._sizes[places])
             for stat, total in zip(stats, totals.T, strict=True):
-                whole = total / shares ** (0.5 if stat.total == "norm" else 1)
+                whole = total / shares**stat.sample_power
                 column = WEIGHT_STATS.index(stat)
                 weights[places, column] = np.where(table[:, 0] == ABSENT, ABSENT, whole)
 

@@ -16,9 +16,8 @@ from gradwatch.backends.tensorflow.names import first_copy
 from gradwatch.backends.tensorflow.stats import sizes
 from gradwatch.backends.tensorflow.stats.totals import combined, in_columns, totals
 from gradwatch.events.block import ABSENT
-from gradwatch.events.stats import WEIGHT_STATS, Stat
+from gradwatch.events.stats import OF_WEIGHTS, WEIGHT_STATS, Stat
 
-_OF_WEIGHTS = [stat for stat in WEIGHT_STATS if stat.of == "weight"]
 _CHUNK_ELEMENTS = 1 << 18
 
 
@@ -101,7 +100,7 @@ class WeightProbe:
     def _factor(self, name: str, stat: Stat) -> float:
         """From a sample's total to the whole weight's."""
         times = self._raw.size(name) / self._count(name) if name in self._strides else 1.0
-        return {"norm": math.sqrt(times), "largest": 1.0}.get(stat.total, times)
+        return math.pow(times, stat.sample_power)
 
     def _read(self) -> list[tf.Tensor]:
         return [
@@ -116,7 +115,7 @@ class WeightProbe:
         if only_if is not None:
             return list(branch(only_if, self._whole_rows, self._no_whole_rows))
         weights = [tf.reshape(_value(self._weights[name]), [1, -1]) for name in self._strides]
-        return [_without_update(totals(_OF_WEIGHTS, weights))]
+        return [_without_update(totals(OF_WEIGHTS, weights))]
 
     def _no_whole_rows(self) -> list[tf.Tensor]:
         return [_unmeasured(len(self._strides))] if self._strides else []
@@ -136,8 +135,8 @@ def _unmeasured(count: int) -> tf.Tensor:
 
 
 def _without_update(rows: tf.Tensor) -> tf.Tensor:
-    """From the columns of `_OF_WEIGHTS` to those of `WEIGHT_STATS`."""
-    return in_columns(rows, _OF_WEIGHTS, WEIGHT_STATS, ABSENT)
+    """From the columns of `OF_WEIGHTS` to those of `WEIGHT_STATS`."""
+    return in_columns(rows, OF_WEIGHTS, WEIGHT_STATS, ABSENT)
 
 
 def _value(weight: tf.Variable) -> tf.Tensor:
@@ -164,7 +163,7 @@ def _table_totals(table: tf.Variable) -> tf.Tensor:
     """A few rows at a time, since reading it whole makes a copy. XLA makes none."""
 
     def measure(values: tf.Tensor) -> tf.Tensor:
-        return totals(_OF_WEIGHTS, [tf.reshape(values, [1, -1])])[0]
+        return totals(OF_WEIGHTS, [tf.reshape(values, [1, -1])])[0]
 
     if internals.in_xla():
         return measure(table)
@@ -173,8 +172,8 @@ def _table_totals(table: tf.Variable) -> tf.Tensor:
 
     def add_chunk(start: tf.Tensor, so_far: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
         chunk = measure(tf.gather(table, tf.range(start, tf.minimum(start + stride, rows))))
-        return start + stride, list(map(combined, _OF_WEIGHTS, so_far, tf.unstack(chunk)))
+        return start + stride, list(map(combined, OF_WEIGHTS, so_far, tf.unstack(chunk)))
 
-    first = tf.constant(0), [tf.zeros([], tf.float64)] * len(_OF_WEIGHTS)
+    first = tf.constant(0), [tf.zeros([], tf.float64)] * len(OF_WEIGHTS)
     _, found = tf.while_loop(lambda start, _: start < rows, add_chunk, first, parallel_iterations=1)
     return tf.stack(found)

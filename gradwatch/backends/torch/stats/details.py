@@ -13,7 +13,7 @@ from gradwatch.backends.torch.stats import bundles, tensors, totals
 from gradwatch.backends.torch.stats.gradients import Gradients
 from gradwatch.backends.torch.stats.tensors import fetched
 from gradwatch.events.block import ABSENT, Floats
-from gradwatch.events.stats import GRADIENT_STATS, WEIGHT_STATS
+from gradwatch.events.stats import GRADIENT_STATS, OF_UPDATES, OF_WEIGHTS, WEIGHT_STATS
 from gradwatch.recording.measuring import samples
 
 # A sparse gradient up to this size is simply made dense. A larger one's table is never copied.
@@ -22,11 +22,8 @@ _LARGE_TABLE = 1 << 16
 _MOST_COPIED, _LARGE_WEIGHT = 1 << 24, 1 << 18
 # A sample aims at this size, with a stride between these two.
 _SAMPLE, _LEAST_STRIDE, _MOST_STRIDE = 1 << 14, 61, 251
-_OF_WEIGHT = [stat for stat in WEIGHT_STATS if stat.of == "weight"]
-_OF_UPDATE = [stat for stat in WEIGHT_STATS if stat.of == "update"]
-_ORDER = [[*_OF_WEIGHT, *_OF_UPDATE].index(stat) for stat in WEIGHT_STATS]
-# A sample's total is the whole's, times its share of the elements to this power.
-_POWERS = np.array([{"norm": 0.5, "largest": 0}.get(stat.total, 1) for stat in _OF_UPDATE])
+_ORDER = [[*OF_WEIGHTS, *OF_UPDATES].index(stat) for stat in WEIGHT_STATS]
+_POWERS = np.array([stat.sample_power for stat in OF_UPDATES])
 
 
 class GradientDetails:
@@ -58,7 +55,7 @@ class WeightDetails:
         sampled = zip(self._strides, self._before[1], strict=True)
         # For each weight that is sampled: the share of its elements in the sample.
         self.shares = {name: len(sample) / kept[name].numel() for name, sample in sampled}
-        self._weights = bundles.measure(grads.variables, _OF_WEIGHT)
+        self._weights = bundles.measure(grads.variables, OF_WEIGHTS)
         self._updates: list[bundles.Bundle] = []
 
     def finish(self, variables: Mapping[str, Tensor]) -> None:
@@ -67,7 +64,7 @@ class WeightDetails:
             internals.subtract_each(before, [self._part(name, variables[name]) for name in names])
             updates |= zip(names, before, strict=True)
         self._before = []
-        self._updates = bundles.measure(updates, _OF_UPDATE)
+        self._updates = bundles.measure(updates, OF_UPDATES)
 
     def _part(self, name: str, weight: Tensor) -> Tensor:
         return tensors.flat(weight)[:: self._strides[name]] if name in self._strides else weight
@@ -75,8 +72,8 @@ class WeightDetails:
     @staticmethod
     def fetch(details: Sequence["WeightDetails"], columns: Mapping[str, int]) -> Floats:
         """As `Rows.weights`."""
-        weights = bundles.fetch([d._weights for d in details], columns, len(_OF_WEIGHT), ABSENT)
-        updates = bundles.fetch([d._updates for d in details], columns, len(_OF_UPDATE), ABSENT)
+        weights = bundles.fetch([d._weights for d in details], columns, len(OF_WEIGHTS), ABSENT)
+        updates = bundles.fetch([d._updates for d in details], columns, len(OF_UPDATES), ABSENT)
         for table, one in zip(updates, details, strict=True):
             for name, share in one.shares.items():
                 row = table[columns[name]]
